@@ -142,6 +142,10 @@ impl Drop for Admin {
     }
 }
 
+pub(crate) fn abort(queue: u16, id: u16) -> Command {
+    command(admin::ABORT, u32::from(id) << 16 | u32::from(queue), 0, 0)
+}
+
 pub(crate) fn set_queue_count(pairs: u16) -> Command {
     let count = u32::from(pairs - 1);
     command(admin::SET_FEATURES, features::NUMBER_OF_QUEUES.into(), count << 16 | count, 0)

@@ -54,6 +54,15 @@ impl Controller {
         &self.info
     }
 
+    pub fn device(&self) -> &Arc<dyn Device> {
+        self.admin.device()
+    }
+
+    /// Whether the drive is still there and running. It reads a register.
+    pub fn check(&self) -> Result<(), Error> {
+        if self.device().healthy_status()?.ready() { Ok(()) } else { Err(Error::Disabled) }
+    }
+
     /// The active namespaces, usable or not.
     pub fn namespace_ids(&self) -> impl Iterator<Item = u32> {
         self.namespaces.iter().map(|namespace| namespace.id)

@@ -23,6 +23,11 @@ pub trait Device: Send + Sync {
 
     /// Allows or forbids DMA. Once it is forbidden, none is under way.
     fn set_bus_master(&self, on: bool) -> Result<(), Error>;
+
+    /// Whether the kernel has asked for the drive. Its removal then waits until the device is dropped.
+    fn is_wanted_back(&self) -> bool {
+        false
+    }
 }
 
 // Not every drive takes 64-bit accesses, and all take two halves, the low one first.

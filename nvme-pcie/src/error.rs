@@ -14,6 +14,8 @@ pub enum Error {
     Removed,
     #[error("the drive reports a fatal status: cycle its power, and replace it if that does not help")]
     Fatal,
+    #[error("the drive has disabled itself, as after a loss of power")]
+    Disabled,
     #[error("the drive did not {action} within {} ms", limit / MILLISECOND)]
     Timeout { action: &'static str, limit: u64 },
     #[error("the drive refused to {action}: {status}")]

@@ -3,7 +3,7 @@
 use shunt_nvme_spec::identify::cns;
 use shunt_nvme_spec::log;
 
-use crate::admin::Wait;
+use crate::admin::{self, Wait};
 use crate::{Controller, Error, Namespace, SECOND};
 
 const TIMEOUT: u64 = 5 * SECOND;
@@ -12,6 +12,7 @@ const TIMEOUT: u64 = 5 * SECOND;
 pub(crate) enum Question {
     Health,
     Namespace(u32),
+    Abort { queue: u16, id: u16 },
 }
 
 /// The command that the drive holds. It keeps the admin queue's page, however late it is.
@@ -37,12 +38,19 @@ impl Controller {
         Namespace::new(nsid, &self.admin.identified()).ok_or(Error::NoSuchNamespace(nsid))?.usable().map(Some)
     }
 
+    /// Asks the drive to abort a command of the `pair`th queue pair, from 0, and returns whether it has
+    /// answered. The command keeps its memory until it completes, which the drive need not make it do.
+    pub fn poll_abort(&mut self, pair: u16, id: u16, now: u64) -> Result<bool, Error> {
+        self.inquire(Question::Abort { queue: pair + 1, id }, now)
+    }
+
     /// Whether the answer is in the admin queue's page.
     fn inquire(&mut self, question: Question, now: u64) -> Result<bool, Error> {
         loop {
             let inquiry = self.inquiry.get_or_insert_with(|| {
                 let (action, command) = match question {
                     Question::Health => ("report its health", self.admin.health_log()),
+                    Question::Abort { queue, id } => ("abort a command", admin::abort(queue, id)),
                     Question::Namespace(nsid) => {
                         ("identify a namespace", self.admin.identify(cns::NAMESPACE, nsid))
                     }

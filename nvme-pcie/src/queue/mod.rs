@@ -285,6 +285,11 @@ impl QueuePair {
         self.slots.oldest_age(now)
     }
 
+    /// The id of the command that [`Self::oldest_age`] spoke of.
+    pub fn oldest_id(&self) -> Option<u16> {
+        self.slots.oldest_id()
+    }
+
     /// Whether the drive has failed or is gone. It reads a register, which is too slow for every poll.
     pub fn health(&self) -> Result<(), Error> {
         self.ring.device().healthy_status().map(drop)

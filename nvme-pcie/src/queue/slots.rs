@@ -128,6 +128,15 @@ impl Slots {
         self.ids[self.in_use] = id.wrapping_add(GENERATION);
     }
 
+    /// As of the last [`Self::oldest_age`].
+    pub fn oldest_id(&self) -> Option<u16> {
+        self.slots
+            .iter()
+            .filter(|slot| slot.id != IDLE)
+            .min_by_key(|slot| slot.first_seen)
+            .map(|slot| slot.id)
+    }
+
     pub fn oldest_age(&mut self, now: u64) -> u64 {
         let mut oldest = now;
         for slot in self.slots.iter_mut().filter(|slot| slot.id != IDLE) {

@@ -15,6 +15,7 @@ impl State {
     pub fn execute_admin(&mut self, command: &Command) -> Result<u32, Failure> {
         require(command.flags == 0, Status::INVALID_FIELD, "an admin command is fused or has an SGL")?;
         match command.opcode {
+            admin::ABORT => return Ok(self.abort(command)),
             admin::IDENTIFY => self.identify(command)?,
             admin::GET_LOG_PAGE => self.health_log(command)?,
             admin::SET_FEATURES if command.cdw10 == u32::from(features::NUMBER_OF_QUEUES) => {
@@ -24,6 +25,7 @@ impl State {
             admin::CREATE_SQ => self.create_submission_queue(command)?,
             admin::DELETE_SQ => {
                 let id = self.queue_id(command)?;
+                self.troubles.hanging.retain(|&(queue, ..)| usize::from(queue) != id);
                 require(
                     self.submission_queues[id].take().is_some(),
                     Status::INVALID_QUEUE_ID,

@@ -3,6 +3,7 @@
 use shunt_nvme_spec::Status;
 use shunt_nvme_spec::registers::{Cap, Cc, Csts, offset};
 
+use super::faults::Troubles;
 use super::iommu::Iommu;
 use super::media::Media;
 use super::queues::{CompletionQueue, SubmissionQueue};
@@ -26,6 +27,7 @@ pub(super) struct State {
     pub fault: Option<Fault>,
     /// By the command's number in `counters`.
     pub planned_failures: Vec<(u64, Status)>,
+    pub troubles: Troubles,
     pub counters: Counters,
     pub violations: Vec<&'static str>,
     pub rng: fastrand::Rng,
@@ -49,6 +51,7 @@ impl State {
             granted_pairs: 0,
             fault: None,
             planned_failures: Vec::new(),
+            troubles: Troubles::default(),
             counters: Counters::default(),
             violations: Vec::new(),
             rng: fastrand::Rng::with_seed(if let Pace::Shuffled { seed } = config.pace { seed } else { 0 }),
@@ -175,6 +178,7 @@ impl State {
         self.submission_queues.fill_with(|| None);
         self.completion_queues.fill_with(|| None);
         self.granted_pairs = 0;
+        self.troubles.hanging.clear();
     }
 
     pub fn cut_power(&mut self) {

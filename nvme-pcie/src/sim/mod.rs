@@ -5,6 +5,7 @@
 
 mod admin;
 mod controller;
+mod faults;
 mod io;
 mod iommu;
 mod media;
@@ -17,6 +18,7 @@ use shunt_nvme_spec::Status;
 use shunt_nvme_spec::registers::Vs;
 
 use self::controller::State;
+pub use self::faults::Cure;
 use crate::{Addressing, Device, Dma, Error};
 
 /// The drive's only namespace.
@@ -128,6 +130,7 @@ pub struct Counters {
     pub compares: u64,
     pub verifies: u64,
     pub copies: u64,
+    pub aborts: u64,
     pub submission_doorbells: u64,
     pub completion_doorbells: u64,
     /// Shutdowns that ran to their end, with the queues deleted first.
@@ -228,6 +231,10 @@ impl Device for SimDrive {
     fn set_bus_master(&self, on: bool) -> Result<(), Error> {
         self.state().bus_master = on;
         Ok(())
+    }
+
+    fn is_wanted_back(&self) -> bool {
+        self.state().troubles.is_wanted_back
     }
 }
 

@@ -135,6 +135,9 @@ impl State {
         let index = if shuffled { self.rng.usize(..queue.fetched.len()) } else { 0 };
         let command = queue.fetched.swap_remove_front(index).expect("the index is in range");
         queue.mark(command.id.get(), false);
+        if id != 0 && self.hangs(id, &command) {
+            return true;
+        }
         let outcome =
             if id == 0 { self.execute_admin(&command) } else { self.execute_io(&command).map(|()| 0) };
         self.complete(id, command.id.get(), outcome);

@@ -17,7 +17,8 @@ struct Chunk {
     used: usize,
 }
 
-/// Frees nothing until it is dropped.
+/// Frees nothing until it is dropped. A chunk of which nothing is held is used again, so that resets take no
+/// more memory: allocate only while the drive knows of no queue that has been dropped.
 #[derive(Default)]
 pub(super) struct Arena {
     chunks: Vec<Chunk>,
@@ -26,6 +27,7 @@ pub(super) struct Arena {
 impl Arena {
     pub fn allocate(&mut self, iommu: &Iommu, len: usize) -> Result<Dma, Error> {
         let len = len.next_multiple_of(PAGE_SIZE);
+        self.chunks.iter_mut().for_each(Chunk::clear_if_unused);
         let chunk = match self.chunks.iter().position(|chunk| chunk.used + len <= chunk.memory.len()) {
             Some(index) => &mut self.chunks[index],
             None => self.chunks.push_mut(Chunk::new(iommu, len)?),
@@ -37,6 +39,14 @@ impl Arena {
 }
 
 impl Chunk {
+    fn clear_if_unused(&mut self) {
+        if Arc::get_mut(&mut self.memory).is_some() {
+            let used = std::mem::take(&mut self.used);
+            let mut old = Dma::new(self.memory.clone(), 0..used, self.iova);
+            (0..used / 8).for_each(|word| old.write(word, [0]));
+        }
+    }
+
     fn new(iommu: &Iommu, len: usize) -> Result<Self, Error> {
         let huge = Some(HUGE_PAGE.ilog2() as u8);
         let memory = MmapOptions::new()
@@ -63,7 +73,7 @@ mod tests {
     #[test]
     fn allocations_are_zeroed_page_aligned_and_apart() {
         let (iommu, mut arena) = (Iommu::default(), Arena::default());
-        let mut ranges = Vec::new();
+        let (mut ranges, mut held) = (Vec::new(), Vec::new());
         for len in [512, 16 << 10, 3 << 20, 4096] {
             let mut memory = arena.allocate(&iommu, len).unwrap();
             assert_eq!((memory.read(0), memory.read(len / 8 - 1)), (0, 0));
@@ -71,8 +81,19 @@ mod tests {
             memory.write(len / 8 - 1, [1]);
             assert!(memory.iova().is_multiple_of(4096) && DRIVER_IOVAS.contains(&memory.iova()));
             ranges.push((memory.iova(), memory.iova() + len as u64));
+            held.push(memory);
         }
         ranges.sort();
         assert!(ranges.windows(2).all(|pair| pair[0].1 <= pair[1].0));
+    }
+
+    #[test]
+    fn what_a_reset_has_dropped_is_used_again_and_zeroed() {
+        let (iommu, mut arena) = (Iommu::default(), Arena::default());
+        for _ in 0..4 {
+            let mut memory = arena.allocate(&iommu, 2 << 20).unwrap();
+            assert_eq!((memory.read(7), arena.chunks.len()), (0, 1));
+            memory.write(7, [1]);
+        }
     }
 }

@@ -8,10 +8,12 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use shunt_nvme_spec::registers::offset;
 use vfio_ioctls::{VfioContainer, VfioDevice, VfioError, VfioRegionInfoCap};
+use vmm_sys_util::eventfd::EventFd;
 
 use super::arena::Arena;
 use super::bar::Bar;
@@ -22,6 +24,8 @@ use crate::{Device, Dma, Error};
 const BAR0_REGION: u32 = 0;
 const CONFIG_REGION: u32 = 7;
 const REGION_IS_MAPPABLE: u32 = 1 << 2;
+/// The interrupt by which VFIO asks for a device back.
+const REQUEST_IRQ: u32 = 4;
 
 /// The command register in configuration space, and its bits.
 const COMMAND: u64 = 4;
@@ -34,6 +38,8 @@ pub(super) struct Drive {
     arena: Mutex<Arena>,
     bar: Bar,
     function: Function,
+    requests: EventFd,
+    is_wanted_back: AtomicBool,
 }
 
 impl Drive {
@@ -43,7 +49,8 @@ impl Drive {
         if !bar.is_mapped(offset::DOORBELLS) {
             tracing::warn!("{address}: VFIO cannot map the doorbells, so each batch costs a system call");
         }
-        Ok(Self { arena: Mutex::default(), bar, function })
+        let requests = function.listen().map_err(|cause| OpenError::Vfio { address, cause })?;
+        Ok(Self { arena: Mutex::default(), bar, function, requests, is_wanted_back: AtomicBool::new(false) })
     }
 }
 
@@ -62,6 +69,11 @@ impl Device for Drive {
 
     fn set_bus_master(&self, on: bool) -> Result<(), Error> {
         self.function.set_bus_master(on)
+    }
+
+    fn is_wanted_back(&self) -> bool {
+        let is_asked = self.requests.read().is_ok();
+        self.is_wanted_back.fetch_or(is_asked, Ordering::Relaxed) || is_asked
     }
 }
 
@@ -107,6 +119,14 @@ impl Function {
 
     fn handles(&self) -> &(VfioDevice, File) {
         self.handles.as_ref().expect("the function is open until it is dropped")
+    }
+
+    /// Has the kernel say when it wants the device back.
+    fn listen(&self) -> Result<EventFd, String> {
+        let requests =
+            EventFd::new(libc::EFD_NONBLOCK | libc::EFD_CLOEXEC).map_err(|error| error.to_string())?;
+        self.handles().0.enable_irq(REQUEST_IRQ, vec![&requests]).map_err(|error| error.to_string())?;
+        Ok(requests)
     }
 
     /// Makes the registers and the shared regions reachable, with DMA still off.

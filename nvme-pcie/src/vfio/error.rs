@@ -62,6 +62,21 @@ pub enum OpenError {
 }
 
 impl OpenError {
+    /// Whether the drive is away, with the kernel or out of order, rather than the machine set up wrongly.
+    pub fn is_outage(&self) -> bool {
+        match self {
+            Self::Drive { cause, .. } => {
+                matches!(cause, Error::Removed | Error::Fatal | Error::Timeout { .. } | Error::Refused { .. })
+            }
+            Self::NoSuchDevice(_)
+            | Self::NotNvme { .. }
+            | Self::KernelDriver { .. }
+            | Self::NoDriver(_)
+            | Self::NoSuchSerial { .. } => true,
+            _ => false,
+        }
+    }
+
     /// Explains a failure to open one of the nodes in `/dev/vfio`.
     pub(super) fn from_node(address: PciAddress, node: PathBuf, error: &io::Error) -> Self {
         match error.kind() {

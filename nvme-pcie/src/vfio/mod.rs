@@ -17,7 +17,7 @@ pub use self::error::OpenError;
 use self::iommu::Iommu;
 pub use self::iommu::Mapping;
 pub use self::sysfs::Sysfs;
-use crate::{CALLER_IOVAS, Controller, Error, PAGE_SIZE, Queues};
+use crate::{CALLER_IOVAS, Controller, Device, Error, PAGE_SIZE, Queues};
 
 /// Opens drives into one address space. Use one for the process, as two drives may share an IOMMU group.
 ///
@@ -34,11 +34,16 @@ pub struct Vfio {
 impl Vfio {
     /// Resets the drive and brings it up, which can block for seconds.
     pub fn open(&mut self, address: PciAddress, queues: Queues) -> Result<Controller, OpenError> {
-        let drive = Arc::new(Drive::open(&self.sysfs, &self.iommu, address)?);
+        let drive = self.open_device(address)?;
         let controller =
             Controller::start(drive, queues).map_err(|cause| OpenError::Drive { address, cause })?;
         self.serials.insert(address, (self.sysfs.binding(address), controller.info().serial.clone()));
         Ok(controller)
+    }
+
+    /// Opens the drive for a [`BringUp`](crate::BringUp). This, and dropping it, wait for a PCI reset.
+    pub fn open_device(&self, address: PciAddress) -> Result<Arc<dyn Device>, OpenError> {
+        Ok(Arc::new(Drive::open(&self.sysfs, &self.iommu, address)?))
     }
 
     /// Finds a drive by its serial, briefly starting each idle drive that is bound to VFIO to ask for it.
@@ -60,7 +65,8 @@ impl Vfio {
         found.ok_or_else(|| self.sysfs.no_such_serial(serial, others))
     }
 
-    fn serial_of(&mut self, address: PciAddress) -> Result<String, OpenError> {
+    /// Briefly starts the drive to ask, unless it has been asked since it was bound.
+    pub fn serial_of(&mut self, address: PciAddress) -> Result<String, OpenError> {
         if self.serials.get(&address).is_none_or(|(binding, _)| *binding != self.sysfs.binding(address)) {
             let controller = self.open(address, Queues::for_cores(0))?;
             controller.shut_down().map_err(|cause| OpenError::Drive { address, cause })?;
