@@ -11,7 +11,7 @@ use shunt_netstack::{Address, Counters, Mac, PathReading};
 use shunt_nvme_spec::{Command, Status};
 
 use crate::backend::Size;
-use crate::control::Change;
+use crate::control::{Change, Sequel};
 use crate::engine::{Reading, Scope, VolumeSeed};
 use crate::lane::{DoorChange, LaneSeed};
 use crate::limits::{Limits, Tenant};
@@ -172,7 +172,10 @@ pub(crate) enum Report {
     Conflict(IpAddr, Mac),
     /// From the keeper of the leases.
     Moved(Move),
+    /// From the thread that has the state.
+    Written(Sequel),
     /// The rest come from the target's owner.
+    PulseWanted(mpsc::Sender<()>),
     SnapshotWanted(mpsc::Sender<Snapshot>),
     Change(Box<Change>),
     StopWanted,
@@ -207,6 +210,10 @@ pub(crate) enum Offence {
     Protocol(Fatal),
     #[error("it sent no Connect in time")]
     NoConnect,
+    #[error("it has sent no Connect, and too many newer connections have not either")]
+    Crowded,
+    #[error("it did not read a command's data in time")]
+    SlowReading,
     #[error("it did not send a command's data in time")]
     NoData,
     #[error("it sends commands but does not read the answers")]

@@ -53,6 +53,14 @@ pub(crate) struct Added {
     pub upkeep: Arc<dyn Upkeep>,
 }
 
+impl Change {
+    fn refuse(self, error: Error) {
+        // The devices and sockets are closed as soon as the verdict is out.
+        drop((self.handover, self.ports));
+        let _ = self.verdict.send(Err(error));
+    }
+}
+
 impl Added {
     pub fn into_seeds(self) -> impl Iterator<Item = VolumeSeed> {
         let Self { handle, subsystem, backends, .. } = self;
@@ -61,7 +69,7 @@ impl Added {
 }
 
 struct Settling {
-    removed: Vec<(usize, Uuid)>,
+    removed: BTreeMap<usize, Uuid>,
     /// Backends that the cores have yet to drop.
     backends_left: usize,
     settled: mpsc::Sender<()>,
@@ -72,24 +80,44 @@ struct Settling {
 pub(super) struct Changes(BTreeMap<u64, Settling>);
 
 impl Control {
-    pub fn change(&mut self, now: Nanos, change: Change) {
-        let Change { config, handover: Handover { layout, added, grown, removed }, ports, verdict, settled } =
-            change;
-        let ports = ports
+    /// Identities are saved before any host can see them.
+    pub fn change(&mut self, now: Nanos, mut change: Change) {
+        if self.phase != Phase::Serving {
+            return change.refuse(Error::stopping());
+        }
+        let ports = change
+            .ports
+            .take()
             .unwrap_or_else(|| PortHandover { entries: self.census.ports.clone(), ..Default::default() });
-        let before = self.state.checkpoint();
-        let (token, offer) = match self.reconfigure(now, &config, &layout, &ports.entries) {
-            Ok(accepted) => accepted,
-            Err(error) => {
-                self.state.go_back_to(before);
-                if let Err(error) = self.state.save() {
-                    self.log(now, true, error);
+        self.with_state(
+            now,
+            move |state| {
+                let before = state.checkpoint();
+                let offer = Offer::new(&change.config, &change.handover.layout, &ports.entries, state);
+                let save = |offer| state.save().map(|()| offer).map_err(|it| Error::at(Place::StateDir, it));
+                (offer.and_then(save), before, change, ports)
+            },
+            |control, now, (offer, before, change, ports)| {
+                match offer.and_then(|offer| Ok((control.reconfigure(now, &offer)?, offer))) {
+                    Ok((token, offer)) => control.accept(now, token, offer, change, ports),
+                    Err(error) => control.with_state(
+                        now,
+                        |state| {
+                            state.go_back_to(before);
+                            state.save()
+                        },
+                        |control, now, saved| {
+                            control.log_failure(now, saved);
+                            Change { ports: Some(ports), ..change }.refuse(error);
+                        },
+                    ),
                 }
-                // The devices and sockets are closed as soon as the verdict is out.
-                drop((added, grown, ports));
-                return drop(verdict.send(Err(error)));
-            }
-        };
+            },
+        );
+    }
+
+    fn accept(&mut self, now: Nanos, token: u64, offer: Offer, change: Change, ports: PortHandover) {
+        let Change { config, handover: Handover { layout, added, grown, removed }, verdict, settled, .. } = change;
         // The new views are still in the control plane's outbox, so these reach each core first.
         for added in added {
             self.watch_health(now, &added);
@@ -110,36 +138,27 @@ impl Control {
         self.census.follow(now, &offer);
         self.set_limits(&config, &layout);
         let backends_left = removed.len() * self.cores.len();
-        self.changes.0.insert(token, Settling { removed, backends_left, settled });
+        self.changes.0.insert(token, Settling { removed: removed.into_iter().collect(), backends_left, settled });
         let _ = verdict.send(Ok(offer.fabric.subsystems));
     }
 
-    fn reconfigure(
-        &mut self,
-        now: Nanos,
-        config: &Config,
-        layout: &[Placed],
-        ports: &[PortEntry],
-    ) -> Result<(u64, Offer), Error> {
+    fn reconfigure(&mut self, now: Nanos, offer: &Offer) -> Result<u64, Error> {
         if self.phase != Phase::Serving {
             return Err(Error::stopping());
         }
-        let offer = Offer::new(config, layout, ports, &mut self.state)?;
-        self.state.save().map_err(|error| Error::at(Place::StateDir, error))?;
-        let token = self.target.reconfigure(offer.fabric.clone(), now).map_err(Error::general)?;
-        Ok((token, offer))
+        self.timers.is_stale = true;
+        self.target.reconfigure(offer.fabric.clone(), now).map_err(Error::general)
     }
 
     pub(super) fn reconfigured(&mut self, now: Nanos, token: u64) {
-        for &(handle, _) in &self.changes.0[&token].removed {
+        for &handle in self.changes.0[&token].removed.keys() {
             self.tell_all(|| Order::RemoveVolume { handle });
         }
         self.settle_if_done(now, token);
     }
 
     pub(super) fn volume_removed(&mut self, now: Nanos, handle: usize) {
-        let is_its = |change: &Settling| change.removed.iter().any(|&(removed, _)| removed == handle);
-        let found = self.changes.0.iter_mut().find(|(_, change)| is_its(change));
+        let found = self.changes.0.iter_mut().find(|(_, change)| change.removed.contains_key(&handle));
         let (&token, change) = found.expect("a change has asked for it");
         change.backends_left -= 1;
         self.settle_if_done(now, token);
@@ -150,14 +169,18 @@ impl Control {
             return;
         }
         let Settling { removed, settled, .. } = self.changes.0.remove(&token).expect("it was just seen");
-        // One that has been added again meanwhile keeps its fences.
-        let gone = removed.into_iter().filter(|&(_, uuid)| !self.state.is_served(uuid));
-        let forgotten: Vec<_> = gone.map(|(_, uuid)| (uuid, None)).collect();
-        if !forgotten.is_empty()
-            && let Err(error) = self.state.save_reservations(forgotten)
-        {
-            self.log(now, true, error);
-        }
-        let _ = settled.send(());
+        self.with_state(
+            now,
+            |state| {
+                // One that has been added again meanwhile keeps its fences.
+                let gone = removed.into_values().filter(|&uuid| !state.is_served(uuid));
+                let forgotten: Vec<_> = gone.map(|uuid| (uuid, None)).collect();
+                if forgotten.is_empty() { Ok(()) } else { state.save_reservations(forgotten) }
+            },
+            move |control, now, saved| {
+                control.log_failure(now, saved);
+                let _ = settled.send(());
+            },
+        );
     }
 }

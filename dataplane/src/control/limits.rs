@@ -32,12 +32,9 @@ impl Control {
 
     pub(super) fn name_tenant(&self, queue: QueueKey, binding: Binding) {
         let Some(subsystem) = binding.subsystem.filter(|_| binding.qid > 0) else { return };
-        let mut controllers = self.target.controllers();
-        // One that has ended meanwhile is about to lose this queue.
-        if let Some(found) =
-            controllers.find(|it| (it.id, it.subsystem) == (binding.controller, Some(subsystem)))
-        {
-            self.tell(queue, QueueOrder::Tenant((subsystem, found.host.clone())));
+        // One that has gone meanwhile is about to lose this queue.
+        if let Some(host) = self.target.host_of(&binding) {
+            self.tell(queue, QueueOrder::Tenant((subsystem, host.clone())));
         }
     }
 }

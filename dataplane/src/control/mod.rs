@@ -8,25 +8,30 @@ mod drives;
 mod events;
 mod latency;
 mod limits;
+mod saving;
+mod scribe;
+mod timers;
 
 use std::fmt::Display;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, mpsc};
 
-use shunt_fabric::target::{Action, Notice, QueueKey, Request, Reservation, Target};
+use shunt_fabric::target::{Action, Notice, QueueKey, Request, Target};
 use shunt_netstack::link::xdp::NicId;
 use shunt_netstack::{Nanos, RateLimit, SECOND};
-use shunt_nvme_spec::fabrics::MAX_CONTROLLER_ID;
 use shunt_nvme_spec::{log, opcode};
 use uuid::Uuid;
 
 pub(crate) use census::{Census, PortEntry};
 pub(crate) use changes::{Added, Change, Handover, PortHandover};
 pub(crate) use latency::summarise;
+pub(crate) use scribe::Sequel;
 
 use self::barriers::Barriers;
 use self::changes::Changes;
 use self::checkups::Checkups;
+use self::saving::Saving;
+use self::scribe::Scribe;
 use crate::engine::Scope;
 use crate::mail::{Inbox, Post};
 use crate::messages::{AdminCommand, Order, QueueHome, QueueOrder, Report};
@@ -35,8 +40,6 @@ use crate::stats::Snapshot;
 use crate::step::Step;
 
 const MAIL_BATCH: usize = 256;
-/// The saved cursor runs this far ahead of the controller ids in use, and is moved when half has gone.
-const ID_RESERVE: u16 = 256;
 /// How long a shutdown waits for commands that a backend has, before it closes the connections anyway.
 const DRAIN_TIMEOUT: Nanos = 10 * SECOND;
 const SHUTDOWN_BARRIER: u64 = 0;
@@ -44,6 +47,7 @@ const SHUTDOWN_BARRIER: u64 = 0;
 /// Something that needs fresh counts from the cores.
 enum Asker {
     Monitor(mpsc::Sender<Snapshot>),
+    Pulse(mpsc::Sender<()>),
     HealthLog(Box<AdminCommand>),
 }
 
@@ -56,9 +60,9 @@ enum Phase {
 
 pub(crate) struct Control {
     target: Target,
-    state: State,
-    /// Reservations that wait to be written, each with its token and its namespace.
-    unsaved: Vec<(u64, Uuid, Option<Reservation>)>,
+    timers: timers::Timers,
+    scribe: Scribe,
+    saving: Saving,
     cores: Vec<Post<Order>>,
     reports: Inbox<Report>,
     census: Census,
@@ -84,8 +88,9 @@ impl Control {
         let (askers, log_limit) = (Default::default(), RateLimit::new(20, 1000));
         Self {
             target,
-            state,
-            unsaved: Vec::new(),
+            timers: Default::default(),
+            saving: Saving::new(state.controller_cursor()),
+            scribe: Scribe::new(state),
             cores,
             reports,
             census,
@@ -112,7 +117,10 @@ impl Control {
             Report::Command(admin) if asks_for_health(&admin) => self.askers[1].push(Asker::HealthLog(admin)),
             Report::Command(admin) => self.execute(now, &admin),
             Report::Closed(queue) => self.target.queue_closed(queue, now),
-            Report::Drained(queue) => self.target.queue_drained(queue, now),
+            Report::Drained(queue) => {
+                self.saving.forget(queue);
+                self.target.queue_drained(queue, now)
+            }
             Report::IoFailed { queue, command, status } => self.target.io_failed(queue, &command, status),
             Report::Dropped { peer, offence } => {
                 self.log(now, true, format_args!("dropped the connection from {peer}: {offence}"))
@@ -148,6 +156,8 @@ impl Control {
             }
             Report::Change(change) => self.change(now, *change),
             Report::SnapshotWanted(reply) => self.askers[1].push(Asker::Monitor(reply)),
+            Report::PulseWanted(reply) => self.askers[1].push(Asker::Pulse(reply)),
+            Report::Written(sequel) => sequel(self, now),
             Report::StopWanted if self.phase == Phase::Serving => {
                 self.phase = Phase::Draining { cores_left: self.cores.len(), until: now + DRAIN_TIMEOUT };
                 self.tell_all(|| Order::Raise { barrier: SHUTDOWN_BARRIER, scope: Scope::default() });
@@ -172,6 +182,7 @@ impl Control {
                 Asker::Monitor(reply) => {
                     drop(reply.send(self.census.snapshot(now, &self.target, &self.sharing.limits)))
                 }
+                Asker::Pulse(reply) => _ = reply.send(()),
                 Asker::HealthLog(admin) => self.execute(now, &admin),
             }
         }
@@ -180,11 +191,11 @@ impl Control {
     fn act(&mut self, now: Nanos, action: Action) {
         match action {
             Action::Complete { queue, tag, status, result, data } => {
-                self.tell(queue, QueueOrder::Complete { tag, status, result, data });
+                self.answer(queue, QueueOrder::Complete { tag, status, result, data });
             }
             Action::Bind { queue, binding } => {
                 if binding.qid == 0 {
-                    self.reserve_controller_ids(now);
+                    self.reserve_controller_id(now, queue);
                 }
                 self.name_tenant(queue, binding);
                 self.name(queue, &binding);
@@ -194,7 +205,7 @@ impl Control {
             Action::Drain { token, handle } => self.barriers.drain(&self.cores, token, handle),
             Action::Reconfigured { token } => self.reconfigured(now, token),
             Action::Persist { token, uuid, state } => {
-                self.unsaved.push((token, Uuid::from_bytes(uuid), state))
+                self.saving.reservations.push((token, Uuid::from_bytes(uuid), state))
             }
             Action::CloseQueue { queue, .. } => self.tell(queue, QueueOrder::Close),
             // A flush covers the writes of every core.
@@ -203,21 +214,6 @@ impl Control {
                 self.log(now, !matches!(notice, Notice::Connected { .. } | Notice::Ended { .. }), notice);
             }
         }
-    }
-
-    /// One write serves all the reservations that have changed in a step. Returns whether there were any.
-    fn save_reservations(&mut self, now: Nanos) -> bool {
-        if self.unsaved.is_empty() {
-            return false;
-        }
-        let (tokens, changes): (Vec<_>, Vec<_>) =
-            self.unsaved.drain(..).map(|(token, uuid, state)| (token, (uuid, state))).unzip();
-        let saved = self.state.save_reservations(changes);
-        tokens.into_iter().for_each(|token| self.target.persisted(token, saved.is_ok()));
-        if let Err(error) = saved {
-            self.log(now, true, error);
-        }
-        true
     }
 
     fn tell(&self, queue: QueueKey, order: QueueOrder) {
@@ -237,15 +233,8 @@ impl Control {
         self.cores.iter().for_each(|core| core.send(order()));
     }
 
-    /// Keeps the saved cursor ahead, so that after a crash no id is handed out that a host may still have.
-    fn reserve_controller_ids(&mut self, now: Nanos) {
-        let (next, ids) = (u32::from(self.target.next_controller_id()), u32::from(MAX_CONTROLLER_ID));
-        let ahead = (u32::from(self.state.controller_cursor()) + ids - next) % ids;
-        if !(ID_RESERVE / 2..=ID_RESERVE).contains(&(ahead as u16)) {
-            self.state.set_controller_cursor(((next + u32::from(ID_RESERVE) - 1) % ids + 1) as u16);
-        }
-        // It writes only if the cursor has moved, or if the last try failed.
-        if let Err(error) = self.state.save() {
+    fn log_failure(&mut self, now: Nanos, outcome: Result<(), impl Display>) {
+        if let Err(error) = outcome {
             self.log(now, true, error);
         }
     }
@@ -279,9 +268,8 @@ impl Step for Control {
         let mut busy = letters > 0;
         // A keep-alive may be waiting in the mail, so that comes first unless it never ends.
         let grace = if letters == MAIL_BATCH { SECOND } else { 0 };
-        if self.target.deadline().is_some_and(|deadline| now >= deadline + grace) {
-            self.target.tick(now);
-        }
+        self.timers.is_stale |= busy;
+        self.timers.run(&mut self.target, now, grace);
         for (handle, health) in self.checkups.poll(now) {
             self.census.set_health(now, handle, health.as_ref().ok());
             match health {
@@ -300,7 +288,9 @@ impl Step for Control {
             let is_watched = self.askers[0].iter().any(|asker| matches!(asker, Asker::Monitor(_)));
             self.census.begin(&self.cores, is_watched);
         }
-        if matches!(self.phase, Phase::Draining { cores_left, until } if cores_left == 0 || now >= until) {
+        if let Phase::Draining { cores_left, until } = self.phase
+            && ((cores_left == 0 && self.scribe.is_idle()) || now >= until)
+        {
             self.tell_all(|| Order::Stop);
             self.tell_all(|| Order::Lower { barrier: SHUTDOWN_BARRIER });
             (self.phase, busy) = (Phase::Ended, true);
@@ -310,7 +300,7 @@ impl Step for Control {
 
     fn deadline(&self) -> Option<Nanos> {
         let drain = if let Phase::Draining { until, .. } = self.phase { Some(until) } else { None };
-        self.target.deadline().into_iter().chain(drain).chain(self.checkups.deadline()).min()
+        self.timers.deadline().into_iter().chain(drain).chain(self.checkups.deadline()).min()
     }
 
     fn doze(&mut self) -> bool {

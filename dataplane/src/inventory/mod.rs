@@ -6,7 +6,7 @@ mod draft;
 mod rehearsal;
 mod rules;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -73,8 +73,8 @@ impl Inventory {
         deliver(Box::new(Change { config: config.clone(), handover, ports: None, verdict, settled: done }));
         let served = answer.recv().unwrap_or_else(|_| Err(Error::stopping()))?;
 
-        let numbers = self.served.iter().map(|old| old.number);
-        let numbers = numbers.filter(|&old| served.iter().all(|new| new.number != old)).collect();
+        let staying: BTreeSet<_> = served.iter().map(|new| new.number).collect();
+        let numbers = self.served.iter().map(|old| old.number).filter(|old| !staying.contains(old)).collect();
         self.unsettled.push(Unsettled { settled, handles, numbers });
         warnings.append(&mut draft.warnings);
         self.commit(draft, config, served);

@@ -42,10 +42,11 @@ pub(super) fn kept(inventory: &Inventory, config: &Config) -> Result<Vec<Kept>, 
         if old.zip(subsystem.serial.as_ref()).is_some_and(|(old, serial)| old.serial != *serial) {
             return Err(Error::general(format!("the `serial` of {nqn} {RESTART}")));
         }
+        let by_nsid: BTreeMap<_, _> = old.iter().flat_map(|old| &old.namespaces).map(|old| (old.nsid, old)).collect();
         let mut handles = Vec::new();
         for (index, new) in subsystem.namespaces.iter().enumerate() {
             let uuid = new.uuid.map(uuid::Uuid::into_bytes);
-            let verdict = match old.and_then(|old| old.namespaces.iter().find(|old| old.nsid == new.nsid)) {
+            let verdict = match by_nsid.get(&new.nsid) {
                 Some(old) => check_same(old, &inventory.devices[&old.handle], new).map(|()| Some(old.handle)),
                 None if uuid.is_some_and(|uuid| uuids.contains(&uuid)) => Err(
                     "has the uuid of a namespace that is served elsewhere: give the entry its old `nsid`, \

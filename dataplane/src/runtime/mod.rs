@@ -123,6 +123,9 @@ impl Target {
         // Made after the target, so that a failure drops it first, and the target waits only for threads.
         let (alive, running) = mpsc::channel();
         target.running = Some(running);
+        control
+            .start_scribe(target.reports.clone(), others.clone())
+            .map_err(|error| Error::general(format!("cannot start a thread: {error}")))?;
         spawn("shunt-control".into(), others.clone(), alive.clone(), move || step::run(&mut control))?;
         if !ports.watched.is_empty() {
             let watch = Watch::start(ports.watched, target.reports.clone(), others);
@@ -175,6 +178,13 @@ impl Drop for Target {
 }
 
 impl Monitor {
+    /// Whether the control thread and every core answer within five seconds. None of them waits for a disk.
+    pub fn has_pulse(&self) -> bool {
+        let (reply, pulse) = mpsc::channel();
+        self.0.send(Report::PulseWanted(reply));
+        pulse.recv_timeout(SNAPSHOT_TIMEOUT).is_ok()
+    }
+
     /// None if the target has stopped, or does not answer.
     pub fn snapshot(&self) -> Option<Snapshot> {
         let (reply, snapshot) = mpsc::channel();

@@ -3,6 +3,7 @@
 //! Hosts know a disk by its NSID and UUID. So a known NSID never comes to point at other data unasked.
 
 mod format;
+mod replace;
 mod reservations;
 mod rules;
 mod store;
@@ -92,15 +93,15 @@ impl State {
         entries: &[Entry<'_>],
     ) -> Result<SubsystemIdentity, StateError> {
         let mut subsystem = self.subsystem(nqn, serial);
-        let mut served = self.served.clone();
-        served.retain(|_, (owner, _)| owner != nqn);
+        let mut served = BTreeMap::new();
         let mut namespaces = Vec::with_capacity(entries.len());
         for (index, entry) in entries.iter().enumerate() {
             let refuse = |message| StateError::Namespace { index, message };
             let kept = rules::judge(&self.remembered, nqn, entry).map_err(refuse)?;
             let identity = kept.unwrap_or_else(|| self.new_identity(entry.uuid));
             let uuid = identity.uuid;
-            if let Some((other, nsid)) = served.insert(uuid, (nqn.to_owned(), entry.nsid)) {
+            let elsewhere = self.served.get(&uuid).filter(|(owner, _)| owner != nqn).cloned();
+            if let Some((other, nsid)) = served.insert(uuid, (nqn.to_owned(), entry.nsid)).or(elsewhere) {
                 return Err(refuse(format!(
                     "NSID {} of {nqn} and NSID {nsid} of {other} would share the uuid {uuid}: \
                      give one of them a new `uuid`",
@@ -111,8 +112,13 @@ impl State {
             namespaces.push(identity);
         }
         let serial = subsystem.serial.clone();
-        self.remembered.subsystems.insert(nqn.to_owned(), subsystem);
-        self.served = served;
+        let before = self.remembered.subsystems.insert(nqn.to_owned(), subsystem);
+        for old in before.iter().flat_map(|before| before.namespaces.values()) {
+            if self.served.get(&old.uuid).is_some_and(|(owner, _)| owner == nqn) {
+                self.served.remove(&old.uuid);
+            }
+        }
+        self.served.extend(served);
         Ok(SubsystemIdentity { serial, namespaces })
     }
 
@@ -135,7 +141,7 @@ impl State {
         let mut all = self.remembered.subsystems.values().flat_map(|known| known.namespaces.values());
         match uuid {
             Some(uuid) => all.any(|known| known.uuid == uuid),
-            None => self.nsids(nqn).any(|known| known == nsid),
+            None => self.remembered.subsystems.get(nqn).is_some_and(|known| known.namespaces.contains_key(&nsid)),
         }
     }
 

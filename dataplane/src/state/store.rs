@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use nix::unistd::{AccessFlags, eaccess};
 
 use super::StateError;
+use super::replace::{Folder, replace};
 
 /// Room for about 250,000 namespaces.
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -90,14 +91,40 @@ impl FolderStore {
     fn replace(&self, name: &str, bytes: &[u8]) -> io::Result<()> {
         let folder = self.locked.as_ref().ok_or(io::Error::other("it is open read-only"))?;
         check_size(bytes.len() as u64)?;
-        let temporary = self.path.join(format!("{name}.new"));
-        // A crash may have left one. If it will not go, creating it says why.
-        let _ = fs::remove_file(&temporary);
-        let mut file = File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
-        file.write_all(bytes)?;
-        file.sync_all()?;
-        fs::rename(temporary, self.path.join(name))?;
-        folder.sync_all()
+        replace(&mut OnDisk { path: &self.path, folder }, name, bytes)
+    }
+}
+
+struct OnDisk<'a> {
+    path: &'a Path,
+    folder: &'a File,
+}
+
+impl Folder for OnDisk<'_> {
+    type File = File;
+
+    fn remove(&mut self, name: &str) -> io::Result<()> {
+        fs::remove_file(self.path.join(name))
+    }
+
+    fn create(&mut self, name: &str) -> io::Result<File> {
+        File::options().write(true).create_new(true).mode(0o600).open(self.path.join(name))
+    }
+
+    fn write(&mut self, file: &mut File, bytes: &[u8]) -> io::Result<()> {
+        file.write_all(bytes)
+    }
+
+    fn sync_file(&mut self, file: &File) -> io::Result<()> {
+        file.sync_all()
+    }
+
+    fn rename(&mut self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.path.join(from), self.path.join(to))
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        self.folder.sync_all()
     }
 }
 
