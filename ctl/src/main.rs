@@ -14,6 +14,7 @@ mod inquire;
 mod log;
 mod metrics;
 mod output;
+mod restart;
 mod serve;
 mod setup;
 mod signals;

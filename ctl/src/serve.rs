@@ -16,6 +16,7 @@ use crate::change::{Locked, Served};
 use crate::config::{Settings, defaults};
 use crate::control::{Reply, Request, Server};
 use crate::output;
+use crate::restart::patiently;
 use crate::signals::Signals;
 use crate::supervisor::Supervisor;
 
@@ -36,9 +37,9 @@ pub fn run(file: Option<&Path>) -> Result<()> {
     // The socket comes first, so that a second shunt gives up before it touches a device.
     let server = Server::start(&settings.control_socket, |_| Err("shunt is still starting".into()))
         .map_err(|error| settings.locate_socket_error(error))?;
-    let scrapers = crate::metrics::listen(&settings)?;
-    let target =
-        output::log_if_ok(|| Target::start(&settings.target)).map_err(|error| settings.locate(&error))?;
+    let scrapers = patiently(server.follows_a_crash(), || crate::metrics::listen(&settings))?;
+    let target = patiently(server.follows_a_crash(), || output::log_if_ok(|| Target::start(&settings.target)))
+        .map_err(|error| settings.locate(&error))?;
 
     let monitor = target.monitor();
     let served = with_leases(&monitor, &settings.target).unwrap_or_else(|| settings.target.clone());

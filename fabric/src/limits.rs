@@ -14,6 +14,8 @@ pub const QUEUE_SLACK: u16 = 8;
 pub const MAX_TAGS: usize = (MAX_QUEUE_SIZE + QUEUE_SLACK) as usize;
 /// The most I/O queues of one controller.
 pub const MAX_IO_QUEUES: u16 = 128;
+/// The most I/O queues of all of one host's controllers.
+pub const MAX_IO_QUEUES_PER_HOST: usize = 8192;
 /// The highest namespace id (NN).
 pub const MAX_NSID: u32 = 1024;
 /// The most bytes that one Write Zeroes covers (WZSL).

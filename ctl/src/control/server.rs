@@ -27,7 +27,7 @@ type Streamer = Box<dyn Fn(Request, &UnixStream) -> Reply + Send + Sync>;
 /// Dropping it stops listening and removes the socket.
 pub struct Server {
     shared: Arc<Shared>,
-    _file: SocketFile,
+    file: SocketFile,
 }
 
 struct Shared {
@@ -44,7 +44,12 @@ impl Server {
         let acceptor = shared.clone();
         let thread = thread::Builder::new().name("shunt-socket".into());
         thread.spawn(move || accept(&acceptor)).context("cannot start a thread")?;
-        Ok(Self { shared, _file: file })
+        Ok(Self { shared, file })
+    }
+
+    /// Whether the last shunt here ended without removing its socket, as one that is killed does.
+    pub fn follows_a_crash(&self) -> bool {
+        self.file.was_left
     }
 
     /// Takes the requests that are answered with a stream, from now on.

@@ -17,6 +17,8 @@ use super::{client, is_safe_to_rely_on};
 /// Dropping it removes the socket.
 pub struct SocketFile {
     path: PathBuf,
+    /// Another shunt's socket was there.
+    pub was_left: bool,
     /// The file stays: removing it would let two shunts each lock their own.
     _lock: File,
 }
@@ -30,15 +32,15 @@ impl SocketFile {
         ensure!(is_socket != Some(false), "{shown} exists and is not a socket: set another `control_socket`");
 
         let lock = open_lock(path).with_context(cannot_create)?;
-        match lock.try_lock() {
-            Ok(()) => remove_if_stale(path)?,
+        crate::restart::patiently(is_socket.is_some(), || match lock.try_lock() {
+            Ok(()) => remove_if_stale(path),
             Err(TryLockError::WouldBlock) => {
                 bail!("another shunt is running at {shown}: stop it, or set another `control_socket`")
             }
-            Err(TryLockError::Error(error)) => return Err(error).with_context(cannot_create),
-        }
+            Err(TryLockError::Error(error)) => Err(error).with_context(cannot_create),
+        })?;
         let listener = bind_privately(path).with_context(cannot_create)?;
-        Ok((Self { path: path.into(), _lock: lock }, listener))
+        Ok((Self { path: path.into(), was_left: is_socket.is_some(), _lock: lock }, listener))
     }
 }
 

@@ -122,6 +122,9 @@ impl<T: Transport> TcpLane<T> {
                 connection.protocol.set_queue(binding.qid, binding.size, binding.sq_flow_control);
                 connection.binding = Some(binding);
                 connection.account.host = binding.host;
+                if let Role::Unbound { until } = connection.role {
+                    self.unbound.remove(&(until, index));
+                }
                 connection.role = if binding.qid > 0 { Role::Watched } else { Role::Admin };
             }
             QueueOrder::Complete { tag, status, result, data } => {

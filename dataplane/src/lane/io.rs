@@ -22,8 +22,11 @@ const MAX_HEADER_SLICES: usize = MAX_TAGS * 16;
 impl Connection {
     /// Whether the budget lets the task start that has waited longest.
     fn may_start_next(&self, budget: &Budget, tasks: &Slab<Task>) -> bool {
-        let needs_r2t = self.waiting.front().is_some_and(|&id| tasks[id].needs_r2t);
-        budget.admits(&self.account) && (!needs_r2t || budget.may_solicit(&self.account))
+        budget.admits(&self.account) && (!self.next_needs_r2t(tasks) || budget.may_solicit(&self.account))
+    }
+
+    fn next_needs_r2t(&self, tasks: &Slab<Task>) -> bool {
+        self.waiting.front().is_some_and(|&id| tasks[id].needs_r2t)
     }
 }
 
@@ -44,6 +47,7 @@ impl<T: Transport> TcpLane<T> {
         let needs_r2t = matches!(transfer, Transfer::FromHost(_));
         let may_start = self.budget.admits(&connection.account)
             && (!needs_r2t || self.budget.may_solicit(&connection.account));
+        let is_next = self.starved.is_empty() || self.budget.may_overtake(&connection.account);
         let id = self.new_task(index, tag, transfer);
         let task = &mut self.tasks[id];
         (task.op, task.namespace, task.needs_r2t) = (Some(op), namespace, needs_r2t);
@@ -54,7 +58,7 @@ impl<T: Transport> TcpLane<T> {
             }
             Transfer::InCapsule(_) => self.add_to_backlog(engine, id),
             _ if is_limited && !self.passes_limits(id) => self.wait_for_turn(id),
-            _ if may_start && self.starved.is_empty() => self.admit(engine, id),
+            _ if may_start && is_next => self.admit(engine, id),
             _ => self.wait_for_frames(id),
         }
     }
@@ -137,7 +141,7 @@ impl<T: Transport> TcpLane<T> {
 
     /// Starts waiting commands, one from each connection in turn. One that gets none keeps its place.
     pub(super) fn feed_starved(&mut self, engine: &mut Engine) -> bool {
-        self.budget.changed = false;
+        self.budget.begin_look();
         self.starved.retain(|&index| {
             let admitted = self.connections.get(index).may_start_next(&self.budget, &self.tasks);
             if admitted {
@@ -173,6 +177,8 @@ impl<T: Transport> TcpLane<T> {
             }
         }
         self.starved.extend(self.fed.drain(..));
+        let waiting = self.starved.iter().filter_map(|&index| self.connections.0[index].as_deref());
+        self.budget.end_look(waiting.map(|waiting| (waiting.account, waiting.next_needs_r2t(&self.tasks))));
         worked
     }
 

@@ -6,34 +6,41 @@ use std::net::SocketAddr;
 use shunt_fabric::limits::{MAX_TAGS, TRAFFIC_REPORT_LAG};
 use shunt_fabric::target::Origin;
 use shunt_fabric::tcp::TargetConnection;
-use shunt_netstack::{ConnId, Nanos, SECOND, Transport};
+use shunt_netstack::{ConnId, MAX_CONNECTIONS, Nanos, SECOND, Transport};
 
+use super::budget::Account;
 use super::{Connection, Role, Stage, TcpLane};
 use crate::engine::Engine;
 use crate::messages::{Offence, QueueHome, Report};
 
-/// On one lane, so that an address that leaks connections leaves room for the others.
-const MAX_CONNECTIONS_PER_ADDRESS: usize = 4096;
+/// Half a lane's connections. Past it the oldest goes, so that hosts that never connect keep nobody out.
+const MAX_UNBOUND: usize = MAX_CONNECTIONS / 2;
 const CONNECT_TIMEOUT: Nanos = 30 * SECOND;
-/// For data that a host has announced, or has been asked for. Hosts give up on a command sooner.
+/// For data that a host has announced, has been asked for, or has been offered. Hosts give up on a command sooner.
 const DATA_TIMEOUT: Nanos = 60 * SECOND;
 const SWEEP_INTERVAL: Nanos = TRAFFIC_REPORT_LAG / 2;
 
 impl<T: Transport> TcpLane<T> {
     #[cold]
-    pub(super) fn on_accepted(&mut self, id: ConnId) {
+    pub(super) fn on_accepted(&mut self, engine: &mut Engine, id: ConnId) {
         let (local, peer) = self.transport.endpoints(id);
         let Some(door) = self.doors.iter().find(|door| door.takes(local)) else {
             return self.transport.release(id);
         };
         let origin = Origin { port: door.port, local, discovery_only: door.discovery_only };
-        let crowded = self.count_by_peer.get(&peer.ip()) >= Some(&MAX_CONNECTIONS_PER_ADDRESS);
+        let crowded = !self.peers.has_room_for(peer.ip());
         if crowded || self.reports.is_overwhelmed() {
             self.refused += 1;
             self.complain(peer, if crowded { Offence::TooManyConnections } else { Offence::Overload });
             return self.transport.release(id);
         }
-        *self.count_by_peer.entry(peer.ip()).or_default() += 1;
+        if let Some(&(_, oldest)) = self.unbound.first().filter(|_| self.unbound.len() >= MAX_UNBOUND) {
+            self.refused += 1;
+            self.expel(engine, oldest, Offence::Crowded);
+            self.disconnect(engine, oldest);
+        }
+        let (until, account) = (self.now + CONNECT_TIMEOUT, Account::at(self.peers.add(peer.ip())));
+        self.unbound.insert((until, id.index()));
         self.home.serial = self.home.serial.wrapping_add(1);
         self.next_sweep = self.next_sweep.min(self.now + SWEEP_INTERVAL);
         let slots = &mut self.connections.0;
@@ -41,14 +48,16 @@ impl<T: Transport> TcpLane<T> {
         slots[id.index()] = Some(Box::new(Connection {
             id,
             key: QueueHome { connection: id.index() as u16, ..self.home }.key(),
-            role: Role::Unbound { until: self.now + CONNECT_TIMEOUT },
+            role: Role::Unbound { until },
             protocol: TargetConnection::new(),
             view: Default::default(),
             heard: false,
             first_half: None,
-            account: Default::default(),
+            account,
             standing: Default::default(),
             frames_queued: 0,
+            frames_to_read: 0,
+            read_by: 0,
             running: 0,
             waiting: VecDeque::new(),
             task_of_tag: [0; MAX_TAGS],
@@ -82,9 +91,13 @@ impl<T: Transport> TcpLane<T> {
         else {
             return;
         };
-        connection.role = Role::Closing;
-        connection.waiting.clear();
-        self.starved.retain(|&starved| starved != index);
+        if let Role::Unbound { until } = std::mem::replace(&mut connection.role, Role::Closing) {
+            self.unbound.remove(&(until, index));
+        }
+        if !connection.waiting.is_empty() {
+            connection.waiting.clear();
+            self.starved.retain(|&starved| starved != index);
+        }
         self.throttled.retain(|&throttled| throttled != index);
         self.transport.shutdown(self.now, connection.id);
         if connection.running > 0 {
@@ -142,12 +155,8 @@ impl<T: Transport> TcpLane<T> {
     fn remove(&mut self, index: usize) {
         let connection = self.connections.0[index].take().expect("it is removed once");
         self.transport.release(connection.id);
-        let count = self.count_by_peer.get_mut(&connection.peer.ip()).expect("it was counted");
-        *count -= 1;
-        if *count == 0 {
-            self.count_by_peer.remove(&connection.peer.ip());
-        }
-        debug_assert!(!self.count_by_peer.is_empty() || self.budget.is_unused());
+        self.peers.remove(connection.peer.ip());
+        debug_assert!(self.peers.connections() > 0 || self.budget.is_unused());
     }
 
     /// Feeds the keep-alive timers of the queues that have had commands.
@@ -169,7 +178,7 @@ impl<T: Transport> TcpLane<T> {
     pub(super) fn sweep(&mut self, engine: &mut Engine) {
         self.report_traffic();
         self.expire_first_halves(engine);
-        let (mut late, is_last) = (Vec::new(), self.count_by_peer.is_empty());
+        let (mut late, is_last) = (Vec::new(), self.peers.connections() == 0);
         for task in self.tasks.iter_mut() {
             match task.stage {
                 Stage::Free if is_last || self.now - task.arrived > SWEEP_INTERVAL => {
@@ -181,10 +190,13 @@ impl<T: Transport> TcpLane<T> {
                 _ => {}
             }
         }
-        for (index, connection) in self.connections.0.iter().enumerate() {
-            if matches!(connection.as_deref(), Some(&Connection { role: Role::Unbound { until }, .. }) if self.now >= until)
-            {
-                late.push((index, Offence::NoConnect));
+        let overdue = self.unbound.iter().take_while(|&&(until, _)| self.now >= until);
+        late.extend(overdue.map(|&(_, index)| (index, Offence::NoConnect)));
+        for connection in self.connections.0.iter_mut().flatten() {
+            if connection.frames_to_read == 0 {
+                (connection.frames_to_read, connection.read_by) = (connection.frames_queued, self.now + DATA_TIMEOUT);
+            } else if self.now >= connection.read_by {
+                late.push((connection.id.index(), Offence::SlowReading));
             }
         }
         for (index, offence) in late {

@@ -7,12 +7,13 @@ mod io;
 mod life;
 mod limited;
 mod others;
+mod peers;
 mod survey;
 mod trace;
 mod view;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{BTreeSet, VecDeque};
+use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -135,6 +136,9 @@ struct Connection {
     standing: limited::Standing,
     /// Frames in the transport's send queue.
     frames_queued: usize,
+    /// Those of them that were there at a sweep, and when the host must have taken them.
+    frames_to_read: usize,
+    read_by: Nanos,
     /// Tasks that the engine has.
     running: usize,
     /// Tasks that wait for frames, oldest first.
@@ -225,7 +229,9 @@ pub(crate) struct TcpLane<T> {
     reports: Post<Report>,
     now: Nanos,
     connections: Connections,
-    count_by_peer: BTreeMap<IpAddr, usize>,
+    peers: peers::Peers,
+    /// The connections that have yet to send a Connect that succeeds, by their time limits.
+    unbound: BTreeSet<(Nanos, usize)>,
     tasks: Slab<Task>,
     budget: Budget,
     limits: Arc<Limits>,
@@ -262,7 +268,8 @@ impl<T: Transport> TcpLane<T> {
             reports,
             now: 0,
             connections: Connections::default(),
-            count_by_peer: BTreeMap::new(),
+            peers: Default::default(),
+            unbound: BTreeSet::new(),
             tasks: Slab::default(),
             limits: Arc::default(),
             lines: Lines::default(),
@@ -293,10 +300,11 @@ impl<T: Transport> TcpLane<T> {
                         self.connections.find(id.index()).filter(|found| !found.disconnected)
                     {
                         connection.frames_queued -= frames as usize;
+                        connection.frames_to_read = connection.frames_to_read.saturating_sub(frames as usize);
                         self.budget.give_back(&mut connection.account, frames as usize);
                     }
                 }
-                Event::Accepted(id) => self.on_accepted(id),
+                Event::Accepted(id) => self.on_accepted(engine, id),
                 Event::Finished(id) => self.close(engine, id.index()),
                 Event::Closed(id, _) => self.disconnect(engine, id.index()),
                 Event::Conflict(ip, rival) => self.reports.offer(Report::Conflict(ip, rival)),
@@ -445,7 +453,7 @@ impl<T: Transport> Lane for TcpLane<T> {
         transport.connections_refused += self.refused;
         LaneReading {
             transport,
-            connections: self.count_by_peer.values().sum::<usize>() as u64,
+            connections: self.peers.connections() as u64,
             frames: pool.capacity() as u64,
             frames_free: pool.available() as u64,
             protocol_errors: self.protocol_errors,

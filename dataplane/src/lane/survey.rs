@@ -36,7 +36,7 @@ impl<T: Transport> TcpLane<T> {
     /// Fills `readings` up to `limit`. Where there are many connections, they take turns to ask their TCP.
     pub(super) fn list_connections(&mut self, readings: &mut Vec<ConnectionReading>, limit: usize) {
         let room = limit.saturating_sub(readings.len());
-        let listed = self.count_by_peer.values().sum::<usize>().min(room);
+        let listed = self.peers.connections().min(room);
         let turns = listed.div_ceil(PATHS_PER_SURVEY).max(1);
         self.surveys += 1;
         let open = self.connections.0.iter_mut().flatten().filter(|connection| !connection.disconnected);

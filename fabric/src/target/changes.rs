@@ -81,14 +81,15 @@ impl Target {
             return Err(ConfigError::TooManyChanges);
         }
         let owners: BTreeMap<_, _> = self.config.namespaces().map(|it| (it.handle, it.uuid)).collect();
+        let names: BTreeSet<_> = self.config.subsystems.iter().map(|old| &old.nqn).collect();
         for subsystem in &new.subsystems {
             let (nqn, number) = (&subsystem.nqn, subsystem.number);
-            if self.config.subsystems.iter().any(|old| (old.nqn == *nqn) != (old.number == number))
+            let old = self.config.subsystem(number);
+            if old.map_or(names.contains(nqn), |old| old.nqn != *nqn)
                 || self.changes.iter().any(|change| change.removed_subsystems.contains(&number))
             {
                 return Err(ConfigError::Number(nqn.clone()));
             }
-            let old = self.config.subsystem(number);
             for namespace in &subsystem.namespaces {
                 let identity = |it: &Namespace| (it.uuid, it.nguid, it.block_size);
                 let before = old.and_then(|old| old.namespace(namespace.nsid));

@@ -177,7 +177,9 @@ impl Config {
     }
 
     pub(super) fn subsystem(&self, number: usize) -> Option<&Subsystem> {
-        self.subsystems.iter().find(|subsystem| subsystem.number == number)
+        // Until subsystems have come and gone, each one's number is its position.
+        let is_it = |subsystem: &&Subsystem| subsystem.number == number;
+        self.subsystems.get(number).filter(is_it).or_else(|| self.subsystems.iter().find(is_it))
     }
 
     /// The controller's subsystem, as long as that is for its host and on its port.

@@ -1,6 +1,5 @@
 //! Connect: who may have a queue, and on which controller.
 
-use std::collections::BTreeSet;
 use std::mem::offset_of;
 use std::ops::RangeInclusive;
 
@@ -12,7 +11,7 @@ use super::controller::{Controller, Host};
 use super::{Action, Binding, Notice, Origin, QueueKey, Refusal, Request, Target, controller, views};
 use crate::capsule::{check_flags, require};
 use crate::limits::{
-    CONNECT_HOLD, MAX_CONTROLLERS, MAX_CONTROLLERS_PER_HOST, MAX_DISCOVERY_CONTROLLERS, MAX_HELD_CONNECTS,
+    CONNECT_HOLD, MAX_CONTROLLERS, MAX_CONTROLLERS_PER_HOST, MAX_DISCOVERY_CONTROLLERS, MAX_HELD_CONNECTS, MAX_IO_QUEUES_PER_HOST,
     MAX_QUEUE_SIZE, MIN_ADMIN_QUEUE_SIZE, MIN_IO_QUEUE_SIZE,
 };
 use crate::{Nqn, Tag, nqn};
@@ -141,7 +140,8 @@ impl Target {
             allow(discovering.count() < MAX_DISCOVERY_CONTROLLERS, Refusal::TooManyControllers)?;
         }
         let id = self.take_controller_id(attempt.subsystem).ok_or(Refusal::TooManyControllers)?;
-        let mut controller = Controller::new(id, self.host_index(&attempt.host), attempt, now);
+        let host_index = self.hosts.add(&attempt.host.nqn, (id, attempt.subsystem));
+        let mut controller = Controller::new(id, host_index, attempt, now);
         controller.set_access(views::view(&self.config, &self.ledgers, &controller), &mut self.outbox);
         self.controllers.insert((id, attempt.subsystem), controller);
         self.refresh_ana((id, attempt.subsystem));
@@ -160,6 +160,8 @@ impl Target {
         allow(qid <= found.features.io_queues(), Refusal::QueueId)?;
         // The old queue's close may still be on its way, so an open queue is waited for too.
         found.check_queue_id(qid)?;
+        let open: usize = self.controllers_of(&attempt.host).map(Controller::io_queues).sum();
+        allow(open < MAX_IO_QUEUES_PER_HOST, Refusal::TooManyQueues)?;
         // Likewise, the old controller's end may be seen only after the new one's admin queue.
         allow(
             !self.siblings(attempt).any(|other| other.id != id && other.is_draining()),
@@ -202,7 +204,7 @@ impl Target {
     }
 
     fn controllers_of(&self, host: &Host) -> impl Iterator<Item = &Controller> {
-        self.controllers.values().filter(|controller| controller.host.nqn == host.nqn)
+        self.hosts.controllers(&host.nqn).map(|key| &self.controllers[key])
     }
 
     /// The same host's controllers on the same subsystem.
@@ -210,25 +212,20 @@ impl Target {
         self.controllers_of(&attempt.host).filter(|controller| controller.subsystem == attempt.subsystem)
     }
 
-    fn host_index(&self, host: &Host) -> usize {
-        if let Some(controller) = self.controllers_of(host).next() {
-            return controller.host_index;
-        }
-        let taken: BTreeSet<_> = self.controllers.values().map(|controller| controller.host_index).collect();
-        (0..taken.len()).find(|index| !taken.contains(index)).unwrap_or(taken.len())
-    }
-
     /// Goes round the range, so that an id rests as long as possible before it is used again. One cursor serves
     /// all ranges, so that it alone has to outlast a restart.
     fn take_controller_id(&mut self, subsystem: Option<usize>) -> Option<u16> {
         let own = subsystem.and_then(|number| self.config.subsystem(number)?.controller_ids.clone());
-        let rivals = self.controllers.keys().filter(|key| own.is_none() || key.1 == subsystem);
-        let taken: BTreeSet<_> = rivals.map(|key| key.0).collect();
+        let has_own = own.is_some();
+        let is_taken = |id: u16| match has_own {
+            true => self.controllers.contains_key(&(id, subsystem)),
+            false => self.controllers.range((id, None)..).next().is_some_and(|(key, _)| key.0 == id),
+        };
         let (first, last) = self.config.ids().into_inner();
         let ids = own.unwrap_or(first..=last);
         let start = wrap_into(&ids, self.next_id);
         let (id, skipped) =
-            (start..=*ids.end()).chain(*ids.start()..start).zip(0..).find(|(id, _)| !taken.contains(id))?;
+            (start..=*ids.end()).chain(*ids.start()..start).zip(0..).find(|(id, _)| !is_taken(*id))?;
         self.next_id =
             first + ((u32::from(self.next_id - first) + skipped + 1) % u32::from(last - first + 1)) as u16;
         Some(id)
@@ -265,7 +262,7 @@ fn response(reason: Refusal) -> (Status, u64) {
         Refusal::OtherHostId => (INVALID, in_data(offset_of!(ConnectData, host_id))),
         Refusal::NotReady => (INVALID, in_command(offset_of!(Connect, queue_id))),
         Refusal::QueueInUse => (Status::COMMAND_SEQUENCE_ERROR, 0),
-        Refusal::TooManyControllers | Refusal::TooManyForHost | Refusal::StillDraining => {
+        Refusal::TooManyControllers | Refusal::TooManyForHost | Refusal::TooManyQueues | Refusal::StillDraining => {
             (Status::CONNECT_CONTROLLER_BUSY, 0)
         }
     }

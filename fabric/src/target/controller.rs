@@ -137,6 +137,11 @@ impl Controller {
         }
     }
 
+    /// Those that are draining too.
+    pub fn io_queues(&self) -> usize {
+        self.io_queues.len()
+    }
+
     pub fn open_io_queues(&self) -> usize {
         self.io_queues.values().filter(|queue| !queue.is_closing).count()
     }

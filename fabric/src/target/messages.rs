@@ -132,6 +132,8 @@ pub enum Refusal {
     TooManyControllers,
     #[error("the host has too many controllers")]
     TooManyForHost,
+    #[error("the host has too many I/O queues")]
+    TooManyQueues,
     #[error("the queue id is still in use")]
     QueueInUse,
     #[error("the host's earlier commands are still running")]

@@ -15,6 +15,7 @@ mod discovery;
 mod events;
 mod features;
 mod health;
+mod hosts;
 mod identify;
 mod logs;
 mod messages;
@@ -49,6 +50,7 @@ pub struct Target {
     ledgers: reservations::Ledgers,
     /// A controller that has ended stays, and keeps its id, until its queues have drained.
     controllers: BTreeMap<Key, Controller>,
+    hosts: hosts::Hosts,
     /// The controller and queue id of each admin queue that is open, and each I/O queue not yet drained.
     queues: BTreeMap<QueueKey, (Key, u16)>,
     /// Connects that wait for older queues or for a change, oldest first.
@@ -70,6 +72,7 @@ impl Target {
             meters: Default::default(),
             ledgers: BTreeMap::new(),
             controllers: BTreeMap::new(),
+            hosts: Default::default(),
             queues: BTreeMap::new(),
             held: Vec::new(),
             changes: VecDeque::new(),
@@ -121,9 +124,7 @@ impl Target {
         if let Some((key, qid)) = self.queues.remove(&queue) {
             let controller = controller(&mut self.controllers, key);
             controller.io_queue_drained(qid, &mut self.outbox, now);
-            if controller.is_finished() {
-                self.controllers.remove(&key);
-            }
+            self.remove_if_finished(key);
             self.settle();
         }
     }
@@ -210,8 +211,14 @@ impl Target {
         let controller = controller(&mut self.controllers, key);
         self.queues.remove(&controller.admin_queue);
         controller.end(reason, &mut self.outbox);
-        if controller.is_finished() {
-            self.controllers.remove(&key);
+        self.remove_if_finished(key);
+    }
+
+    fn remove_if_finished(&mut self, key: Key) {
+        if self.controllers[&key].is_finished()
+            && let Some(controller) = self.controllers.remove(&key)
+        {
+            self.hosts.remove(&controller.host.nqn, key);
         }
     }
 }

@@ -200,8 +200,9 @@ impl<L: Link> Stack<L> {
         action: impl FnOnce(&mut Connection, &mut Context<'_>) -> T,
     ) -> T {
         self.touch(id);
-        let (counters, reassembly_frames) = (&mut self.counters, &mut self.reassembly_frames);
-        action(&mut self.table[id].tcp, &mut Context { now, id, events, counters, reassembly_frames })
+        let (counters, reassembly) = (&mut self.counters, &mut self.reassembly);
+        let slot = &mut self.table[id];
+        action(&mut slot.tcp, &mut Context { now, id, events, counters, reassembly, group: slot.group })
     }
 
     #[inline]

@@ -31,7 +31,7 @@ use self::table::Table;
 use self::wheel::Wheel;
 use crate::ip::{Address, Neighbours};
 use crate::link::{Link, Part, RECEIVE_BATCH};
-use crate::tcp::{CongestionControl, REASSEMBLY_FRAMES, Secret};
+use crate::tcp::{CongestionControl, REASSEMBLY_FRAMES, Reassembly, Secret};
 use crate::{
     Buf, ConnId, Counters, Entrance, Event, MAX_CONNECTIONS, Nanos, PathReading, Pool, RateLimit, ReadLayout,
     SendQueue, Transport,
@@ -112,7 +112,7 @@ pub struct Stack<L> {
     /// Until when an ACK may carry a SYN cookie that some core gave out.
     cookies_until: Arc<AtomicU64>,
     ports_tried: u64,
-    reassembly_frames: usize,
+    reassembly: Reassembly,
     /// For resets and echo replies.
     replies: RateLimit,
     resolutions: RateLimit,
@@ -141,7 +141,7 @@ impl<L: Link> Stack<L> {
             half_open: 0,
             cookies_until: seed.cookies_until,
             ports_tried: 0,
-            reassembly_frames: REASSEMBLY_FRAMES,
+            reassembly: Reassembly::new(),
             replies: RateLimit::new(20_000, 2_000),
             resolutions: RateLimit::new(20_000, 2_000),
             counters: Counters::default(),
@@ -231,7 +231,7 @@ impl<L: Link> Transport for Stack<L> {
     }
 
     fn abort(&mut self, conn: ConnId) {
-        self.table[conn].tcp.abort(&mut self.reassembly_frames);
+        self.table[conn].tcp.abort(&mut self.reassembly);
         self.touch(conn);
     }
 

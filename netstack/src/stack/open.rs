@@ -163,6 +163,7 @@ impl<L: Link> Stack<L> {
             tcp,
             path,
             flow,
+            group: self.table.hash(flow.remote()) as u8,
             last_source: path.route.next_hop(),
             generation: self.neighbours.generation(),
             resolved: true,

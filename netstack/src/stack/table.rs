@@ -52,6 +52,8 @@ pub(super) struct Slot {
     pub tcp: Connection,
     pub path: Path,
     pub flow: Flow,
+    /// A hash of the peer's address, for its share of the frames behind holes.
+    pub group: u8,
     /// Where the last segment came from. A change hints that the peer has moved.
     pub last_source: Mac,
     /// The generation of the neighbour table that the path is up to date with.

@@ -9,6 +9,7 @@ mod handshake;
 mod input;
 mod output;
 mod path;
+mod reassembly;
 mod receiver;
 mod recovery;
 mod rtt;
@@ -21,7 +22,7 @@ pub use congestion::CongestionControl;
 pub(crate) use cookie::{COOKIE_LIFETIME, Secret};
 pub(crate) use handshake::Local;
 pub(crate) use output::Transmit;
-pub(crate) use receiver::REASSEMBLY_FRAMES;
+pub(crate) use reassembly::{REASSEMBLY_FRAMES, Reassembly};
 pub(crate) use segment::{CHECKSUM_AT, FLAGS_AT, Flags, MAX_HEADER, SEQUENCE_AT, Segment};
 
 use self::receiver::Receiver;
@@ -44,8 +45,9 @@ pub(crate) struct Context<'a> {
     pub id: ConnId,
     pub events: &'a mut Vec<Event>,
     pub counters: &'a mut Counters,
-    /// Frames that all connections together may still keep behind holes.
-    pub reassembly_frames: &'a mut usize,
+    pub reassembly: &'a mut Reassembly,
+    /// A hash of the peer's address.
+    pub group: u8,
 }
 
 pub(crate) struct Connection {
@@ -127,7 +129,7 @@ impl Connection {
     }
 
     /// Ends the connection without telling the user. TIME-WAIT runs its course.
-    pub fn abort(&mut self, reassembly_frames: &mut usize) {
+    pub fn abort(&mut self, reassembly: &mut Reassembly) {
         match self.state {
             State::SynSent => (self.state, self.owed) = (State::Closed, None),
             State::SynReceived | State::Open => {
@@ -136,13 +138,13 @@ impl Connection {
             State::TimeWait | State::Closed => {}
         }
         self.sender.discard();
-        self.receiver.discard(reassembly_frames);
+        self.receiver.discard(reassembly);
     }
 
     /// Ends the connection and tells the user, and the peer too if we are the one giving up.
     fn close(&mut self, context: &mut Context<'_>, reason: CloseReason) {
         let (known, was_open) = (self.is_known(), self.state == State::Open);
-        self.abort(context.reassembly_frames);
+        self.abort(context.reassembly);
         if reason != CloseReason::TimedOut || !was_open {
             self.owed = None;
         }

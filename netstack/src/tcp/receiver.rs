@@ -2,14 +2,12 @@
 
 use std::collections::VecDeque;
 
-use super::{Context, Flags, Segment, distance};
+use super::{Context, Flags, Reassembly, Segment, distance};
 use crate::{Buf, Event, MICROSECOND, MILLISECOND, Nanos};
 
 pub(super) const WINDOW_SCALE: u8 = 7;
 const SCALED_WINDOW: u32 = 4 << 20;
 
-/// Frames that one stack keeps behind holes. A connection takes one only while it holds fewer than are left.
-pub(crate) const REASSEMBLY_FRAMES: usize = 2048;
 const MAX_HOLES: usize = 64;
 /// A segment this short is copied onto the one before it rather than keep a frame of its own.
 const COMPACT_BELOW: usize = 512;
@@ -49,6 +47,8 @@ pub(super) struct Receiver {
     fin: Option<u64>,
     /// Data behind holes, by offset. Pieces ascend and never overlap.
     held: VecDeque<(u64, Buf)>,
+    /// Whose share of the stack's frames that is.
+    group: u8,
     /// The same data as runs, ascending.
     blocks: Vec<Block>,
     /// Since when the first hole has not shrunk.
@@ -108,8 +108,8 @@ impl Receiver {
         self.acks_owed = self.acks_owed.max(1);
     }
 
-    pub fn discard(&mut self, reassembly_frames: &mut usize) {
-        *reassembly_frames += self.held.len();
+    pub fn discard(&mut self, reassembly: &mut Reassembly) {
+        reassembly.give_back(self.group, self.held.len());
         (self.held, self.blocks) = Default::default();
     }
 
@@ -261,7 +261,7 @@ impl Receiver {
         self.next += buf.len() as u64;
         context.events.push(Event::Data(context.id, buf));
         while let Some((start, mut buf)) = self.held.pop_front_if(|(start, _)| *start <= self.next) {
-            *context.reassembly_frames += 1;
+            context.reassembly.give_back(self.group, 1);
             let overlap = (self.next - start) as usize;
             if overlap < buf.len() {
                 buf.advance(overlap);
@@ -311,13 +311,14 @@ impl Receiver {
 
     fn store(&mut self, context: &mut Context<'_>, start: u64, buf: Buf, joins: bool) -> bool {
         let index = self.held.partition_point(|(offset, _)| *offset < start);
-        let crowded = self.held.len() >= *context.reassembly_frames;
+        self.group = context.group;
+        let crowded = !context.reassembly.has_room(self.group, self.held.len());
         if joins && (crowded || buf.len() < COMPACT_BELOW) && self.held[index - 1].1.tailroom() >= buf.len() {
             context.counters.copied_bytes += self.held[index - 1].1.append(&buf) as u64;
         } else if crowded {
             return false;
         } else {
-            *context.reassembly_frames -= 1;
+            context.reassembly.take(self.group);
             self.held.insert(index, (start, buf));
         }
         true
