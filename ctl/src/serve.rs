@@ -38,8 +38,9 @@ pub fn run(file: Option<&Path>) -> Result<()> {
     let server = Server::start(&settings.control_socket, |_| Err("shunt is still starting".into()))
         .map_err(|error| settings.locate_socket_error(error))?;
     let scrapers = patiently(server.follows_a_crash(), || crate::metrics::listen(&settings))?;
-    let target = patiently(server.follows_a_crash(), || output::log_if_ok(|| Target::start(&settings.target)))
-        .map_err(|error| settings.locate(&error))?;
+    let target =
+        patiently(server.follows_a_crash(), || output::log_if_ok(|| Target::start(&settings.target)))
+            .map_err(|error| settings.locate(&error))?;
 
     let monitor = target.monitor();
     let served = with_leases(&monitor, &settings.target).unwrap_or_else(|| settings.target.clone());

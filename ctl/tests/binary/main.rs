@@ -9,6 +9,7 @@ mod inquire;
 mod limit;
 mod ports;
 mod reload;
+mod restarts;
 mod seeing;
 mod serve;
 mod setup;

@@ -97,27 +97,28 @@ impl Control {
                 let save = |offer| state.save().map(|()| offer).map_err(|it| Error::at(Place::StateDir, it));
                 (offer.and_then(save), before, change, ports)
             },
-            |control, now, (offer, before, change, ports)| {
-                match offer.and_then(|offer| Ok((control.reconfigure(now, &offer)?, offer))) {
-                    Ok((token, offer)) => control.accept(now, token, offer, change, ports),
-                    Err(error) => control.with_state(
-                        now,
-                        |state| {
-                            state.go_back_to(before);
-                            state.save()
-                        },
-                        |control, now, saved| {
-                            control.log_failure(now, saved);
-                            Change { ports: Some(ports), ..change }.refuse(error);
-                        },
-                    ),
-                }
+            |control, now, (offer, before, change, ports)| match offer
+                .and_then(|offer| Ok((control.reconfigure(now, &offer)?, offer)))
+            {
+                Ok((token, offer)) => control.accept(now, token, offer, change, ports),
+                Err(error) => control.with_state(
+                    now,
+                    |state| {
+                        state.go_back_to(before);
+                        state.save()
+                    },
+                    |control, now, saved| {
+                        control.log_failure(now, saved);
+                        Change { ports: Some(ports), ..change }.refuse(error);
+                    },
+                ),
             },
         );
     }
 
     fn accept(&mut self, now: Nanos, token: u64, offer: Offer, change: Change, ports: PortHandover) {
-        let Change { config, handover: Handover { layout, added, grown, removed }, verdict, settled, .. } = change;
+        let Change { config, handover: Handover { layout, added, grown, removed }, verdict, settled, .. } =
+            change;
         // The new views are still in the control plane's outbox, so these reach each core first.
         for added in added {
             self.watch_health(now, &added);
@@ -138,7 +139,9 @@ impl Control {
         self.census.follow(now, &offer);
         self.set_limits(&config, &layout);
         let backends_left = removed.len() * self.cores.len();
-        self.changes.0.insert(token, Settling { removed: removed.into_iter().collect(), backends_left, settled });
+        self.changes
+            .0
+            .insert(token, Settling { removed: removed.into_iter().collect(), backends_left, settled });
         let _ = verdict.send(Ok(offer.fabric.subsystems));
     }
 

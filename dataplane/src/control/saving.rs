@@ -46,7 +46,9 @@ impl Saving {
 impl Control {
     /// One write serves all the reservations that have changed since the last. Returns whether it began one.
     pub(super) fn save_reservations(&mut self, now: Nanos) -> bool {
-        if self.saving.reservations.is_empty() || std::mem::replace(&mut self.saving.writes_reservations, true) {
+        if self.saving.reservations.is_empty()
+            || std::mem::replace(&mut self.saving.writes_reservations, true)
+        {
             return false;
         }
         let (tokens, changes): (Vec<_>, Vec<_>) =
@@ -86,7 +88,8 @@ impl Control {
             },
             move |control, now, saved| {
                 let saving = &mut control.saving;
-                (saving.cursor, saving.writes_cursor) = (if saved.is_ok() { cursor } else { saving.cursor }, false);
+                (saving.cursor, saving.writes_cursor) =
+                    (if saved.is_ok() { cursor } else { saving.cursor }, false);
                 // A full disk must not keep hosts out. The next controller tries again.
                 let covered: Vec<_> = saving.unannounced.extract_if(.., |_, it| it.is_covered).collect();
                 for (queue, withheld) in covered {

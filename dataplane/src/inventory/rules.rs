@@ -42,7 +42,8 @@ pub(super) fn kept(inventory: &Inventory, config: &Config) -> Result<Vec<Kept>, 
         if old.zip(subsystem.serial.as_ref()).is_some_and(|(old, serial)| old.serial != *serial) {
             return Err(Error::general(format!("the `serial` of {nqn} {RESTART}")));
         }
-        let by_nsid: BTreeMap<_, _> = old.iter().flat_map(|old| &old.namespaces).map(|old| (old.nsid, old)).collect();
+        let by_nsid: BTreeMap<_, _> =
+            old.iter().flat_map(|old| &old.namespaces).map(|old| (old.nsid, old)).collect();
         let mut handles = Vec::new();
         for (index, new) in subsystem.namespaces.iter().enumerate() {
             let uuid = new.uuid.map(uuid::Uuid::into_bytes);

@@ -233,7 +233,8 @@ mod tests {
     #[test]
     fn an_address_has_one_backlog_whatever_names_it_states() {
         let mut budget = Budget::new(12_000, usize::MAX);
-        let fits = [(0, 0), (1, 0), (2, 0), (3, 1)].map(|(host, at)| budget.add_backlog(&account(host, at), MAX_BACKLOG));
+        let fits = [(0, 0), (1, 0), (2, 0), (3, 1)]
+            .map(|(host, at)| budget.add_backlog(&account(host, at), MAX_BACKLOG));
         assert_eq!(fits, [true, true, false, true]);
     }
 }

@@ -194,7 +194,8 @@ impl<T: Transport> TcpLane<T> {
         late.extend(overdue.map(|&(_, index)| (index, Offence::NoConnect)));
         for connection in self.connections.0.iter_mut().flatten() {
             if connection.frames_to_read == 0 {
-                (connection.frames_to_read, connection.read_by) = (connection.frames_queued, self.now + DATA_TIMEOUT);
+                (connection.frames_to_read, connection.read_by) =
+                    (connection.frames_queued, self.now + DATA_TIMEOUT);
             } else if self.now >= connection.read_by {
                 late.push((connection.id.index(), Offence::SlowReading));
             }

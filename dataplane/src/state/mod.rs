@@ -141,7 +141,9 @@ impl State {
         let mut all = self.remembered.subsystems.values().flat_map(|known| known.namespaces.values());
         match uuid {
             Some(uuid) => all.any(|known| known.uuid == uuid),
-            None => self.remembered.subsystems.get(nqn).is_some_and(|known| known.namespaces.contains_key(&nsid)),
+            None => {
+                self.remembered.subsystems.get(nqn).is_some_and(|known| known.namespaces.contains_key(&nsid))
+            }
         }
     }
 

@@ -118,7 +118,10 @@ mod tests {
             // A kill loses nothing that the kernel has.
             for left in model.after_a_cut().chain([model.clone()]) {
                 let found = left.contents();
-                assert!(found.as_ref() == Some(&new) || (!is_saved && found == old), "{calls_left}: {found:?}");
+                assert!(
+                    found.as_ref() == Some(&new) || (!is_saved && found == old),
+                    "{calls_left}: {found:?}"
+                );
             }
             model.after_a_cut().filter(|_| more > 0).for_each(|left| cut_everywhere(&left, more - 1));
             if is_saved {

@@ -120,3 +120,46 @@ fn one_host_cannot_fill_the_heap() {
     rig.run(io, trim, &ranges);
     rig.finish();
 }
+
+#[test]
+fn a_host_that_reads_a_trickle_has_a_minute_for_what_it_asked_for() {
+    let mut rig = on_ram();
+    let host = rig.host();
+    let session = rig.connect(&host);
+    let slow = rig.io_queue(&host, session.controller, 2);
+    rig.stop_reading(slow);
+    (0..100).for_each(|_| _ = rig[slow].submit(read(0, 256), &[]));
+    let since = rig.world.now;
+    // Often enough for TCP, which asks only for some progress.
+    for _ in 0..3 {
+        rig.wait(17 * SECOND);
+        let received = rig[slow].received;
+        rig.resume_reading();
+        rig.until(|rig| rig[slow].received > received);
+        rig.stop_reading(slow);
+    }
+    rig.until(|rig| rig[slow].has_ended);
+    assert!((60 * SECOND..64 * SECOND).contains(&(rig.world.now - since)), "{}", rig.world.now - since);
+    assert!(rig.world.snapshot().events.iter().any(|event| event.message.contains("did not read")));
+    rig.assert_serves(session.io);
+    rig.finish();
+}
+
+#[test]
+fn addresses_that_never_connect_lose_their_oldest_connections_to_a_newcomer() {
+    let mut rig = on_ram();
+    let (old, new) = (rig.host(), rig.host());
+    let (session, mut queues) = (rig.connect(&old), Vec::new());
+    for silent in [rig.host(), rig.host()] {
+        for _ in 0..32 {
+            queues.extend((0..128).map(|_| rig.dial(&silent)));
+            rig.until(|rig| queues.iter().rev().take(128).all(|&queue| rig[queue].is_ready));
+        }
+    }
+    let io = rig.connect(&new).io;
+    [io, session.io].into_iter().for_each(|io| rig.assert_serves(io));
+    let ended: Vec<_> = (0..queues.len()).filter(|&number| rig[queues[number]].has_ended).collect();
+    assert!(matches!(ended[..], [0..128]), "{ended:?}");
+    assert_eq!(rig.world.snapshot().ports[0].connections_refused, 1);
+    rig.finish();
+}

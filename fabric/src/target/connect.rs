@@ -11,8 +11,8 @@ use super::controller::{Controller, Host};
 use super::{Action, Binding, Notice, Origin, QueueKey, Refusal, Request, Target, controller, views};
 use crate::capsule::{check_flags, require};
 use crate::limits::{
-    CONNECT_HOLD, MAX_CONTROLLERS, MAX_CONTROLLERS_PER_HOST, MAX_DISCOVERY_CONTROLLERS, MAX_HELD_CONNECTS, MAX_IO_QUEUES_PER_HOST,
-    MAX_QUEUE_SIZE, MIN_ADMIN_QUEUE_SIZE, MIN_IO_QUEUE_SIZE,
+    CONNECT_HOLD, MAX_CONTROLLERS, MAX_CONTROLLERS_PER_HOST, MAX_DISCOVERY_CONTROLLERS, MAX_HELD_CONNECTS,
+    MAX_IO_QUEUES_PER_HOST, MAX_QUEUE_SIZE, MIN_ADMIN_QUEUE_SIZE, MIN_IO_QUEUE_SIZE,
 };
 use crate::{Nqn, Tag, nqn};
 
@@ -262,8 +262,9 @@ fn response(reason: Refusal) -> (Status, u64) {
         Refusal::OtherHostId => (INVALID, in_data(offset_of!(ConnectData, host_id))),
         Refusal::NotReady => (INVALID, in_command(offset_of!(Connect, queue_id))),
         Refusal::QueueInUse => (Status::COMMAND_SEQUENCE_ERROR, 0),
-        Refusal::TooManyControllers | Refusal::TooManyForHost | Refusal::TooManyQueues | Refusal::StillDraining => {
-            (Status::CONNECT_CONTROLLER_BUSY, 0)
-        }
+        Refusal::TooManyControllers
+        | Refusal::TooManyForHost
+        | Refusal::TooManyQueues
+        | Refusal::StillDraining => (Status::CONNECT_CONTROLLER_BUSY, 0),
     }
 }

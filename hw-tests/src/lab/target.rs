@@ -86,6 +86,14 @@ impl Target {
         self.end_with(Signal::SIGKILL).map(drop)
     }
 
+    /// Starts the next shunt without waiting for the killed one to let go of its devices.
+    pub fn kill_and_serve(&mut self, config: &Config) -> Result<()> {
+        let mut killed = self.process.take().context("shunt is not running")?;
+        killed.signal(Signal::SIGKILL)?;
+        self.serve(config)?;
+        killed.wait(STEP_LIMIT).map(drop)
+    }
+
     /// Everything that `shunt serve` has printed.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log_file).unwrap_or_default()).into_owned()

@@ -280,3 +280,19 @@ fn each_subsystem_has_the_whole_of_its_own_range() {
         assert_eq!(rig.access(io, 5).is_some(), name == DB);
     }
 }
+
+#[test]
+fn one_hosts_queues_are_bounded_over_all_its_controllers() {
+    let mut rig = Rig::new();
+    let mut queues = Vec::new();
+    while queues.len() < MAX_IO_QUEUES_PER_HOST {
+        let admin = rig.enabled(ALICE_DB);
+        queues.extend((1..=MAX_IO_QUEUES).map(|qid| rig.io_queue(admin, qid)));
+    }
+    let (admin, other) = (rig.enabled(ALICE_DB), rig.enabled(Connect::admin(BOB, DB)));
+    assert_eq!(rig.refusal(admin.io(1)), BUSY);
+    assert!(matches!(rig.notices.last(), Some(Notice::Refused { reason: Refusal::TooManyQueues, .. })));
+    rig.io_queue(other, 1);
+    rig.drain(queues[0]);
+    rig.io_queue(admin, 1);
+}

@@ -92,3 +92,19 @@ fn peers_that_fill_their_windows_behind_a_hole_leave_room_for_others() {
     peer = peer.establish(Peer::SYN);
     assert_eq!(peer.send(&segments((0..50).rev())), ". 0 ack 50000");
 }
+
+#[test]
+fn one_address_leaves_room_for_another_however_many_connections_it_has() {
+    let mut peer = Peer::new(Network::V4);
+    for _ in 0..14 {
+        peer.ports.0 += 1;
+        peer = peer.establish(Peer::SYN);
+        for number in 1..1100 {
+            peer.send(&segments([number]));
+        }
+    }
+    assert_eq!(peer.frames_held(), 1920);
+    peer.envelope.from.1 = Network::V4.ip(9);
+    peer = peer.establish(Peer::SYN);
+    assert_eq!(peer.send(&segments((0..50).rev())), ". 0 ack 50000");
+}
