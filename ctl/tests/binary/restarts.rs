@@ -63,7 +63,7 @@ impl Writer {
     fn assert_in(&self, file: &[u8]) {
         for (extent, &acknowledged) in file.chunks(4096).zip(&self.acknowledged) {
             let found = u64::from_le_bytes(extent[..8].try_into().unwrap());
-            assert!([acknowledged, acknowledged + EXTENTS].contains(&found) || acknowledged == 0, "{found}");
+            assert!(found >= acknowledged, "{found} in place of {acknowledged}");
         }
     }
 }

@@ -17,6 +17,7 @@ mod network;
 mod own_host;
 mod persistence;
 mod reservations;
+mod restarts;
 mod seeing;
 mod setup;
 mod status;
@@ -65,6 +66,7 @@ const MODULES: &[(&str, &[Case])] = &[
     ("setup", setup::CASES),
     ("multipath", multipath::CASES),
     ("reservations", reservations::CASES),
+    ("restarts", restarts::CASES),
     ("fio", fio::CASES),
     ("fio_engine", fio_engine::CASES),
     ("own_host", own_host::CASES),
