@@ -53,6 +53,11 @@ impl Core {
         }
     }
 
+    #[cfg(feature = "sim")]
+    pub fn parts(&self) -> (&[Box<dyn Lane>], &Engine) {
+        (&self.lanes, &self.engine)
+    }
+
     #[cold]
     fn obey(&mut self, now: Nanos, order: Order) {
         let engine = &mut self.engine;

@@ -62,6 +62,9 @@ pub(crate) trait Lane {
     fn survey(&mut self, readings: &mut Vec<ConnectionReading>, limit: usize);
     fn set_limits(&mut self, now: Nanos, limits: &Arc<Limits>);
     fn demand(&self) -> Demand;
+    /// Whether commands wait for frames.
+    #[cfg(feature = "sim")]
+    fn is_starved(&self) -> bool;
     fn deadline(&self) -> Option<Nanos>;
     fn wakers(&self) -> Vec<BorrowedFd<'_>>;
     fn doze(&mut self) -> bool;
@@ -468,6 +471,13 @@ impl<T: Transport> Lane for TcpLane<T> {
     fn set_limits(&mut self, now: Nanos, limits: &Arc<Limits>) {
         self.now = now;
         self.change_limits(Arc::clone(limits));
+    }
+
+    #[cfg(feature = "sim")]
+    fn is_starved(&self) -> bool {
+        let is_refused =
+            |index: usize| self.connections.0[index].as_ref().map(|it| !self.budget.admits(&it.account));
+        self.starved.iter().any(|&index| is_refused(index) == Some(true))
     }
 
     fn demand(&self) -> Demand {

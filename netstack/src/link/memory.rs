@@ -33,10 +33,23 @@ pub struct Faults {
     pub scatter: f64,
 }
 
+/// How many packets each of the [`Faults`] has hit.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Hits {
+    pub lost: u64,
+    pub duplicated: u64,
+    pub corrupted: u64,
+    pub late: u64,
+    /// Parts that a stalled NIC has held.
+    pub held: u64,
+}
+
 #[derive(Default)]
 struct Rings {
     received: VecDeque<Part>,
     sent: VecDeque<Part>,
+    /// The bytes of the first parts of `sent`, as they were when a stalled NIC got them.
+    held: VecDeque<Vec<u8>>,
     dropped: u64,
 }
 
@@ -50,6 +63,9 @@ type Filter = Box<dyn FnMut(&mut Vec<u8>) -> bool>;
 
 pub struct Wire {
     pub faults: Faults,
+    pub hits: Hits,
+    /// NICs that send nothing for now. It panics if a frame changes while one of them holds it.
+    pub stalled: Vec<Mac>,
     rng: fastrand::Rng,
     filter: Option<Filter>,
     nics: Vec<(Mac, Vec<Queue>)>,
@@ -65,6 +81,8 @@ impl Wire {
     pub fn new(seed: u64) -> Self {
         Self {
             faults: Faults::default(),
+            hits: Hits::default(),
+            stalled: Vec::new(),
             rng: fastrand::Rng::with_seed(seed),
             filter: None,
             nics: Vec::new(),
@@ -87,7 +105,7 @@ impl Wire {
         let rings = Rings {
             received: VecDeque::with_capacity(RING),
             sent: VecDeque::with_capacity(RING),
-            dropped: 0,
+            ..Rings::default()
         };
         let rings = Rc::new(RefCell::new(rings));
         self.plug(mac, Queue::Link(Rc::clone(&rings), pool.clone(), info));
@@ -104,6 +122,11 @@ impl Wire {
             Some((_, queues)) => queues.push(queue),
             None => self.nics.push((mac, vec![queue])),
         }
+    }
+
+    /// Takes a NIC away, with what its rings hold.
+    pub fn unplug(&mut self, mac: Mac) {
+        self.nics.retain(|(address, _)| *address != mac);
     }
 
     pub fn next_for(&mut self, tap: Mac) -> Option<Vec<u8>> {
@@ -127,6 +150,10 @@ impl Wire {
             moved = true;
         }
         for nic in 0..self.nics.len() {
+            if self.stalled.contains(&self.nics[nic].0) {
+                self.hits.held += self.nics[nic].1.iter().map(Queue::hold).sum::<u64>();
+                continue;
+            }
             for queue in 0..self.nics[nic].1.len() {
                 while self.nics[nic].1[queue].take_sent(&mut packet) {
                     self.send(now, &mut packet);
@@ -141,8 +168,10 @@ impl Wire {
     /// Puts a packet on the wire, where the faults may change it.
     pub fn send(&mut self, now: Nanos, packet: &mut Vec<u8>) {
         let faults = self.faults;
-        if self.filter.as_mut().is_some_and(|filter| !filter(packet)) || self.is_lost(now) {
+        if self.filter.as_mut().is_some_and(|filter| !filter(packet)) {
             return;
+        } else if self.is_lost(now) {
+            return self.hits.lost += 1;
         }
         // A real link's own check would catch what no checksum covers: addresses, ARP and IPv6's header.
         let covered = match packet.get(12..ETHERNET_HEADER) {
@@ -152,10 +181,13 @@ impl Wire {
         if self.happens(faults.corruption) && packet.len() > covered.max(60) {
             let at = self.rng.usize(covered..packet.len());
             packet[at] ^= 1 << self.rng.u8(..8);
+            self.hits.corrupted += 1;
         }
-        for _ in 0..1 + usize::from(self.happens(faults.duplication)) {
+        for copy in 0..1 + u64::from(self.happens(faults.duplication)) {
             let late = if self.happens(faults.reordering) { self.rng.u64(..=faults.lateness) } else { 0 };
             self.sent += 1;
+            self.hits.duplicated += copy;
+            self.hits.late += u64::from(late > 0);
             match faults.delay + late {
                 0 => self.deliver(packet),
                 delay => drop(self.in_flight.insert((now + delay, self.sent), packet.clone())),
@@ -192,11 +224,22 @@ impl Wire {
 }
 
 impl Queue {
+    /// Notes the bytes of the parts that are new in the ring, and returns their number.
+    fn hold(&self) -> u64 {
+        let Self::Link(rings, ..) = self else { return 0 };
+        let Rings { sent, held, .. } = &mut *rings.borrow_mut();
+        let known = held.len();
+        held.extend(sent.range(known..).map(|part| part.buf.to_vec()));
+        (held.len() - known) as u64
+    }
+
     fn take_sent(&mut self, packet: &mut Vec<u8>) -> bool {
         let Self::Link(rings, _, info) = self else { return false };
         packet.clear();
-        let mut parts = 0;
-        while let Some(part) = rings.borrow_mut().sent.pop_front() {
+        let (mut rings, mut parts) = (rings.borrow_mut(), 0);
+        while let Some(part) = rings.sent.pop_front() {
+            let is_intact = rings.held.pop_front().is_none_or(|bytes| *bytes == *part.buf);
+            assert!(is_intact, "a frame was used again while the NIC held it");
             packet.extend_from_slice(&part.buf);
             parts += 1;
             if !part.more {

@@ -3,6 +3,7 @@
 use shunt_nvme_spec::Status;
 use shunt_nvme_spec::registers::{Cap, Cc, Csts, offset};
 
+use super::audit::{Audit, Errors};
 use super::faults::Troubles;
 use super::iommu::Iommu;
 use super::media::Media;
@@ -17,6 +18,8 @@ pub(super) struct State {
     pub config: SimConfig,
     pub iommu: Iommu,
     pub media: Media,
+    pub audit: Option<Audit>,
+    pub errors: Option<Errors>,
     pub bus_master: bool,
     pub cc: Cc,
     /// By queue id. The admin queues are 0.
@@ -44,6 +47,8 @@ impl State {
         Self {
             iommu: Iommu::default(),
             media: Media::new(&config),
+            audit: None,
+            errors: None,
             bus_master: false,
             cc: Cc(0),
             submission_queues: queue_ids().map(|_| None).collect(),
@@ -183,6 +188,10 @@ impl State {
 
     pub fn cut_power(&mut self) {
         self.media.lose_cache();
+        self.reset_function();
+    }
+
+    pub fn reset_function(&mut self) {
         self.forget_queues();
         (self.cc, self.csts, self.bus_master, self.fault) = (Cc(0), Csts(0), false, None);
     }

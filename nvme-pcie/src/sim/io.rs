@@ -21,6 +21,16 @@ impl State {
         if let Some(&(_, status)) = self.planned_failures.iter().find(|planned| planned.0 == number) {
             return Err(Failure { status, rule: None });
         }
+        let error = self.errors.filter(|errors| self.rng.f64() < errors.share);
+        if error.is_none_or(|error| error.late) {
+            self.carry_out(command)?;
+            self.audit_end(command);
+        }
+        self.counters.errors += u64::from(error.is_some());
+        error.map_or(Ok(()), |error| Err(Failure { status: error.status, rule: None }))
+    }
+
+    fn carry_out(&mut self, command: &Command) -> Result<(), Failure> {
         require(command.nsid == NSID, Status::INVALID_NAMESPACE, "no such namespace")?;
         let plain =
             command.flags & 0x3f == 0 && command.cdw2 == 0 && command.cdw3 == 0 && command.metadata == 0;

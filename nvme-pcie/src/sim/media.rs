@@ -69,6 +69,18 @@ impl Media {
         }
     }
 
+    /// Commits the cached blocks for which `picks` says so, and returns how many are left.
+    pub fn commit_some(&mut self, mut picks: impl FnMut() -> bool) -> u64 {
+        for word in &mut self.dirty {
+            for bit in 0..64 {
+                if *word & 1 << bit != 0 && picks() {
+                    *word &= !(1 << bit);
+                }
+            }
+        }
+        self.dirty.iter().map(|word| u64::from(word.count_ones())).sum()
+    }
+
     pub fn commit_all(&mut self) {
         self.dirty.fill(0);
     }

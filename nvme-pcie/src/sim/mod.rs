@@ -4,6 +4,7 @@
 //! a drive that is dropped with violations that nobody took panics, so no test can overlook one.
 
 mod admin;
+mod audit;
 mod controller;
 mod faults;
 mod io;
@@ -17,6 +18,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use shunt_nvme_spec::Status;
 use shunt_nvme_spec::registers::Vs;
 
+pub use self::audit::{Errors, Landing};
 use self::controller::State;
 pub use self::faults::Cure;
 use crate::{Addressing, Device, Dma, Error};
@@ -131,6 +133,8 @@ pub struct Counters {
     pub verifies: u64,
     pub copies: u64,
     pub aborts: u64,
+    /// Commands that [`Errors`] have failed.
+    pub errors: u64,
     pub submission_doorbells: u64,
     pub completion_doorbells: u64,
     /// Shutdowns that ran to their end, with the queues deleted first.

@@ -90,7 +90,15 @@ impl State {
         if self.cc.shn() != 0 {
             return Err("a command after shutdown");
         }
-        queue.tail = tail;
+        let (old_tail, iova, entries) = (std::mem::replace(&mut queue.tail, tail), queue.iova, queue.entries);
+        if id != 0 && self.audit.is_some() {
+            for slot in (old_tail..).take(distance(old_tail, tail, entries) as usize) {
+                self.audit_submission(
+                    id as u16,
+                    iova + u64::from(slot % entries) * size_of::<Command>() as u64,
+                );
+            }
+        }
         self.counters.submission_doorbells += u64::from(id != 0);
         Ok(())
     }
@@ -138,6 +146,7 @@ impl State {
         if id != 0 && self.hangs(id, &command) {
             return true;
         }
+        self.audit_start(id, &command);
         let outcome =
             if id == 0 { self.execute_admin(&command) } else { self.execute_io(&command).map(|()| 0) };
         self.complete(id, command.id.get(), outcome);

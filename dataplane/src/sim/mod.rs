@@ -1,5 +1,9 @@
 //! A whole target and its hosts on one thread, with a simulated clock, network and drive. A seed replays it.
 
+mod host;
+mod restart;
+mod schedule;
+
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, mpsc};
@@ -7,11 +11,13 @@ use std::time::Duration;
 
 use shunt_netstack::link::memory::{MemoryLink, Wire};
 use shunt_netstack::{
-    Address, Listener, MICROSECOND, Nanos, Pool, Region, SECOND, Service, Stack, StackConfig,
+    Address, Listener, MICROSECOND, Mac, Nanos, Pool, Region, SECOND, Service, Stack, StackConfig,
 };
 pub use shunt_nvme_pcie::Addressing;
-pub use shunt_nvme_pcie::sim::{Pace, SimConfig, SimDrive};
+pub use shunt_nvme_pcie::sim::{Errors, Landing, Pace, SimConfig, SimDrive};
 
+pub use self::host::SimHost;
+pub use self::restart::Halted;
 use crate::Error;
 pub use crate::backend::sim::instant;
 use crate::backend::{self, Opener};
@@ -22,7 +28,7 @@ use crate::control::{Control, PortEntry};
 use crate::core_loop::Core;
 use crate::host::{HOST_FRAMES, carrier};
 use crate::inventory::Inventory;
-use crate::lane::{Door, LANE_FRAMES};
+use crate::lane::Door;
 use crate::load::{Generator, LoadConfig, LoadReport};
 use crate::mail::Post;
 use crate::messages::Report;
@@ -62,6 +68,7 @@ pub struct World {
     bays: Bays,
     loads: Vec<Generator>,
     machines: u8,
+    lane_frames: usize,
     store: MemoryStore,
     inventory: Inventory,
 }
@@ -109,6 +116,11 @@ pub fn load(depth: usize) -> LoadConfig {
     }
 }
 
+/// The target is machine 1.
+pub fn mac(machine: u8) -> Mac {
+    [2, 0, 0, 0, 0, machine]
+}
+
 fn address(machine: u8) -> Address {
     Address { ip: Ipv4Addr::new(192, 0, 2, machine).into(), prefix_len: 24, gateway: None, vlan: None }
 }
@@ -131,27 +143,23 @@ fn config(storage: &[Storage]) -> Config {
 
 impl World {
     pub fn new(setup: Setup) -> Result<Self, Error> {
-        Self::on_store(setup, MemoryStore::default())
+        Halted::new(setup).start()
     }
 
-    /// Ends the target without warning, and starts another on the state that it had saved.
+    /// Ends the target without warning, and starts another on the state that it had saved, in a new network.
     pub fn crash_and_restart(self, setup: Setup) -> Result<Self, Error> {
         let store = self.store.clone();
         drop(self);
-        Self::on_store(setup, store)
+        Halted { store, ..Halted::new(setup) }.start()
     }
 
-    fn on_store(setup: Setup, store: MemoryStore) -> Result<Self, Error> {
-        let (now, cores, config) = (SECOND, setup.cores, config(&setup.storage));
-        let mut rng = fastrand::Rng::with_seed(setup.seed);
-        let frames = LANE_FRAMES + StackConfig::reserve(cores) + MemoryLink::FRAMES;
+    fn start(halted: Halted) -> Result<Self, Error> {
+        let Halted { now, mut wire, config, lane_frames, cores, mtu, mut rng, drives, machines, store } =
+            halted;
+        let frames = lane_frames + StackConfig::reserve(cores) + MemoryLink::FRAMES;
         let region = Region::anonymous(cores * frames, 1 << 32).map_err(Error::general)?;
         let mut bays = Bays { cores, region: Arc::clone(&region), drives: BTreeMap::new() };
-        for (storage, nsid) in setup.storage.into_iter().zip(1..) {
-            if let Storage::Drive(drive) = storage {
-                bays.plug(format!("bay-{nsid}"), drive);
-            }
-        }
+        drives.into_iter().for_each(|(serial, drive)| bays.plug(serial, drive));
         let mut inventory = Inventory::new(&config);
         let (draft, handover) =
             inventory.prepare(&config, &mut |namespace, read_only| bays.open(namespace, read_only))?;
@@ -162,12 +170,11 @@ impl World {
             Wiring::new(now, &config, &cpus, handover, ports, state)?;
         inventory.commit(draft, &config, served);
 
-        let mut wire = Wire::new(rng.u64(..));
         let listeners = vec![Listener { address: 0, port: TARGET.port(), service: Service::default() }];
         let stack =
             StackConfig { addresses: vec![address(1)], listeners, secret: rng.u128(..).to_le_bytes() };
         let core = |(seed, stack): (crate::wiring::CoreSeed, _)| {
-            let link = wire.link([2, 0, 0, 0, 0, 1], setup.mtu, Pool::new(region.share(frames)));
+            let link = wire.link(mac(1), mtu, Pool::new(region.share(frames)));
             let lane = seed.berth(0).lane(
                 Stack::new(stack, link),
                 vec![Door { address: TARGET, port: 0, discovery_only: false }],
@@ -175,7 +182,6 @@ impl World {
             seed.into_core(vec![lane])
         };
         let cores = seeds.into_iter().zip(stack.seeds(cores).map_err(Error::general)?).map(core).collect();
-        let (mtu, loads) = (setup.mtu, Vec::new());
         Ok(Self {
             now,
             wire,
@@ -186,8 +192,9 @@ impl World {
             reports,
             cores,
             bays,
-            loads,
-            machines: 1,
+            loads: Vec::new(),
+            machines,
+            lane_frames,
             store,
             inventory,
         })
@@ -226,10 +233,14 @@ impl World {
     /// Plugs another machine into the network. The caller steps it.
     pub fn add_machine(&mut self) -> Stack<MemoryLink> {
         self.machines += 1;
+        self.boot(self.machines)
+    }
+
+    fn boot(&mut self, machine: u8) -> Stack<MemoryLink> {
         let frames = HOST_FRAMES + StackConfig::reserve(1) + MemoryLink::FRAMES;
         let pool = Pool::new(Region::anonymous(frames, 0).expect("there is memory").share(frames));
-        let link = self.wire.link([2, 0, 0, 0, 0, self.machines], self.mtu, pool);
-        let (addresses, secret) = (vec![address(self.machines)], self.rng.u128(..).to_le_bytes());
+        let link = self.wire.link(mac(machine), self.mtu, pool);
+        let (addresses, secret) = (vec![address(machine)], self.rng.u128(..).to_le_bytes());
         let seeds = StackConfig { addresses, listeners: Vec::new(), secret }.seeds(1);
         Stack::new(seeds.expect("one core needs no descriptor").remove(0), link)
     }

@@ -1,0 +1,101 @@
+//! The world between two runs of the target. The clock, the network, the drives and the state outlive it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use shunt_netstack::link::memory::Wire;
+use shunt_netstack::{Nanos, SECOND};
+use shunt_nvme_spec::Status;
+
+use super::{Errors, Setup, SimDrive, Storage, World, config, mac};
+use crate::Error;
+use crate::config::Config;
+use crate::inventory::Inventory;
+use crate::lane::LANE_FRAMES;
+use crate::state::MemoryStore;
+
+/// More than it takes to fail every command that a target can hold.
+const STEPS_TO_EMPTY: usize = 1000;
+
+pub struct Halted {
+    /// What the next run serves.
+    pub config: Config,
+    /// The frames that each core's commands share.
+    pub lane_frames: usize,
+    pub(super) now: Nanos,
+    pub(super) wire: Wire,
+    pub(super) cores: usize,
+    pub(super) mtu: usize,
+    pub(super) rng: fastrand::Rng,
+    /// By serial.
+    pub(super) drives: BTreeMap<String, Arc<SimDrive>>,
+    pub(super) machines: u8,
+    pub(super) store: MemoryStore,
+}
+
+impl Halted {
+    pub fn new(setup: Setup) -> Self {
+        let mut rng = fastrand::Rng::with_seed(setup.seed);
+        let bay = |(storage, nsid): (&Storage, u32)| match storage {
+            Storage::Drive(drive) => Some((format!("bay-{nsid}"), Arc::clone(drive))),
+            _ => None,
+        };
+        Self {
+            config: config(&setup.storage),
+            lane_frames: LANE_FRAMES,
+            now: SECOND,
+            wire: Wire::new(rng.u64(..)),
+            cores: setup.cores,
+            mtu: setup.mtu,
+            rng,
+            drives: setup.storage.iter().zip(1..).filter_map(bay).collect(),
+            machines: 1,
+            store: MemoryStore::default(),
+        }
+    }
+
+    pub fn start(self) -> Result<World, Error> {
+        World::start(self)
+    }
+}
+
+impl World {
+    /// Ends the target at once, as SIGKILL does. Commands that a drive has not yet run never do.
+    pub fn kill(self) -> Halted {
+        self.halt(drop).0
+    }
+
+    /// Flushes and closes the devices of a target that [has stopped](Self::has_stopped).
+    pub fn exit(self) -> (Halted, Result<(), Error>) {
+        self.halt(Inventory::close)
+    }
+
+    fn halt<T>(mut self, close: impl FnOnce(Inventory) -> T) -> (Halted, T) {
+        self.wire.unplug(mac(1));
+        self.recall_frames();
+        let Self {
+            now, wire, mtu, rng, control, cores, bays, machines, lane_frames, store, inventory, ..
+        } = self;
+        let config = inventory.config().clone();
+        drop((cores, control));
+        let closed = close(inventory);
+        bays.drives.values().for_each(|drive| drive.detach());
+        let (cores, drives) = (bays.cores, bays.drives);
+        (Halted { config, lane_frames, now, wire, cores, mtu, rng, drives, machines, store }, closed)
+    }
+
+    /// A backend that is dropped leaks its drive's frames, and with them their region. Here no process ends to
+    /// free that, so the drives first fail what they hold, which neither the media nor a host sees.
+    fn recall_frames(&mut self) {
+        let refusal = Errors { status: Status::INTERNAL_ERROR, share: 1.0, late: false };
+        self.bays.drives.values().for_each(|drive| drive.set_errors(Some(refusal)));
+        for _ in 0..STEPS_TO_EMPTY {
+            if self.backends_are_idle() {
+                break;
+            }
+            self.bays.drives.values().for_each(|drive| _ = drive.step(usize::MAX));
+            self.step_cores();
+        }
+        self.bays.drives.values().for_each(|drive| drive.set_errors(None));
+    }
+}
