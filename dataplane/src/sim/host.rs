@@ -22,6 +22,10 @@ impl SimHost {
         &mut self.0.initiator
     }
 
+    pub fn is_live(&self) -> bool {
+        self.0.initiator.is_live()
+    }
+
     /// Returns whether it had work.
     pub fn step(&mut self, now: Nanos) -> bool {
         self.0.receive(now) | self.0.transmit(now)

@@ -20,10 +20,12 @@ impl World {
         }
     }
 
-    /// When the next timer or packet is due.
-    pub fn deadline(&self) -> Option<Nanos> {
-        let lanes = self.lanes().filter_map(Lane::deadline);
-        lanes.chain(self.control.deadline()).chain(self.wire.deadline()).min()
+    /// When its next timer is due. A busy backend has none, and must be polled.
+    pub fn deadline_of(&self, thread: usize) -> Option<Nanos> {
+        match self.cores.get(thread) {
+            Some(core) => core.parts().0.iter().filter_map(|lane| lane.deadline()).min(),
+            None => self.control.deadline(),
+        }
     }
 
     pub fn backends_are_idle(&self) -> bool {
