@@ -1,0 +1,60 @@
+//! The drives, each at its own changing pace.
+
+use std::sync::Arc;
+
+use shunt_dataplane::sim::{Landing, SimConfig, SimDrive};
+use shunt_netstack::Nanos;
+
+use crate::model::Model;
+
+pub struct Drive {
+    pub device: Arc<SimDrive>,
+    /// How many faults keep it from running commands.
+    pub stalls: u32,
+    /// Between two commands.
+    pub interval: Nanos,
+    /// It may have been given commands since it last had none.
+    pub may_have_work: bool,
+    /// Its count of errors when the last spell of them began.
+    pub errors_before: u64,
+    namespace: usize,
+    next: Nanos,
+}
+
+impl Drive {
+    pub fn new(config: SimConfig, namespace: usize, model: &mut Model) -> Self {
+        model.add_namespace(config.block_size as usize, config.blocks, config.volatile_cache);
+        let device = SimDrive::new(config);
+        device.start_audit();
+        Self { device, stalls: 0, interval: 0, may_have_work: false, errors_before: 0, namespace, next: 0 }
+    }
+
+    /// Returns whether it ran a command.
+    pub fn step(&mut self, now: Nanos, model: &mut Model) -> bool {
+        if self.stalls > 0 || now < self.next {
+            return false;
+        }
+        self.may_have_work = self.device.step(if self.interval == 0 { 8 } else { 1 }) > 0;
+        self.next = now + self.interval;
+        let violations = self.device.take_violations();
+        assert!(violations.is_empty(), "the drive complains: {violations:?}");
+        let (block_size, _) = model.geometry(self.namespace);
+        for Landing { lba, data } in self.device.take_landings() {
+            (lba..)
+                .zip(data.chunks(block_size))
+                .for_each(|(lba, bytes)| model.check_landing(self.namespace, lba, bytes));
+        }
+        self.may_have_work
+    }
+
+    /// Returns how many blocks were lost, after a share of the cache was `saved`.
+    pub fn cut_power(&self, saved: f64) -> u64 {
+        let lost = self.device.write_back(saved);
+        self.device.cut_power();
+        lost
+    }
+
+    pub fn deadline(&self) -> Option<Nanos> {
+        (self.may_have_work && self.stalls == 0).then_some(self.next)
+    }
+}

@@ -1,0 +1,127 @@
+//! A live change of the configuration, which stays for a while and is then undone.
+
+use std::num::NonZeroU64;
+
+use shunt_dataplane::config::{AnaConfig, AnaState, BackendConfig, Config, Limit, NamespaceConfig};
+use shunt_netstack::{MICROSECOND, Nanos, SECOND};
+
+use crate::model::{Cause, HostSet};
+use crate::plan::{Kind, one_of, spread};
+use crate::simulation::Simulation;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Edit {
+    Revoke,
+    Hide,
+    ReadOnly,
+    Inaccessible,
+    Remove,
+    AddAnother,
+    LimitNamespace,
+    LimitHost,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Settling,
+    InForce,
+    Undoing,
+}
+
+pub struct Change {
+    edit: Edit,
+    namespace: usize,
+    /// Those that it keeps from writing.
+    barred: HostSet,
+    original: Config,
+    stage: Stage,
+    /// When it is undone, once it is in force.
+    pub(super) until: Nanos,
+}
+
+impl Change {
+    pub(super) fn is_removal(&self) -> bool {
+        self.edit == Edit::Remove
+    }
+}
+
+impl Simulation {
+    pub(super) fn begin_change(&mut self, kind: Kind, host: usize) {
+        use Edit::*;
+        let others = [Hide, ReadOnly, Inaccessible, Remove, AddAnother, LimitNamespace, LimitHost];
+        let edit = if kind == Kind::Revocation { Revoke } else { one_of(&mut self.rng, &others) };
+        // A removal forgets reservations.
+        if self.faults.change.is_some()
+            || !self.takes_changes()
+            || edit == Remove && self.faults.preempt.is_some()
+        {
+            return;
+        }
+        self.note(format_args!("{edit:?}, host {host}"));
+        let (original, namespace) = (self.world.config().clone(), self.hosts[host].namespace);
+        let (mut config, name) = (original.clone(), self.hosts[host].options.host.clone());
+        let subsystem = &mut config.subsystems[0];
+        let others = subsystem.hosts.iter().filter(|&other| *other != name).cloned().collect();
+        let (entry, limit) =
+            (&mut subsystem.namespaces[namespace], Limit { iops: NonZeroU64::new(2000), bandwidth: None });
+        match edit {
+            Revoke => subsystem.hosts = others,
+            Hide => entry.hosts = Some(others),
+            ReadOnly => entry.read_only = true,
+            Inaccessible => {
+                entry.ana_group = 2;
+                subsystem.ana.push(AnaConfig { group: 2, port: 0, state: AnaState::Inaccessible });
+            }
+            Remove => drop(subsystem.namespaces.remove(namespace)),
+            AddAnother => {
+                subsystem.namespaces.push(NamespaceConfig::new(9, BackendConfig::Null { size: 1 << 20 }))
+            }
+            LimitNamespace => entry.limit = limit,
+            LimitHost => drop(subsystem.host_limits.insert(name, limit)),
+        }
+        let barred = match edit {
+            Revoke | Hide => 1 << host,
+            ReadOnly | Inaccessible | Remove => HostSet::MAX,
+            AddAnother | LimitNamespace | LimitHost => 0,
+        };
+        if barred != 0 {
+            self.model.begin_trouble(namespace, Cause::Change);
+        }
+        self.world.apply(&config).unwrap();
+        self.tally.count(kind, (kind == Kind::Change || self.hosts[host].is_live()).into());
+        self.faults.change =
+            Some(Change { edit, namespace, barred, original, stage: Stage::Settling, until: 0 });
+    }
+
+    fn takes_changes(&self) -> bool {
+        self.faults.stop_deadline.is_none()
+    }
+
+    pub(super) fn tend_change(&mut self) -> bool {
+        let (now, takes_changes) = (self.world.now, self.takes_changes());
+        let Some(change) = self.faults.change.as_mut().filter(|it| takes_changes && now >= it.until) else {
+            return false;
+        };
+        match change.stage {
+            Stage::InForce => {
+                (change.stage, change.until) = (Stage::Undoing, 0);
+                self.model.bar(change.namespace, Cause::Change, 0);
+                self.world.apply(&change.original).unwrap();
+                self.note(format_args!("the change is undone"));
+            }
+            _ if !self.world.has_settled().unwrap() => return false,
+            Stage::Settling => {
+                let time = spread(&mut self.rng, 50 * MICROSECOND..=SECOND);
+                (change.stage, change.until) = (Stage::InForce, now + time);
+                self.model.bar(change.namespace, Cause::Change, change.barred);
+            }
+            Stage::Undoing => {
+                if change.barred != 0 {
+                    self.model.end_trouble(now, change.namespace, Cause::Change);
+                }
+                self.faults.change = None;
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,331 @@
+//! What hosts have been promised, judged from their commands and answers alone.
+//!
+//! A block may hold any write that was unfinished when the newest acknowledged write to it began. That moment
+//! is the block's *floor*. A power cut lowers it to that of the newest write that was promised to be durable.
+
+use std::ops::Range;
+
+use shunt_fabric::host::Failure;
+use shunt_netstack::{MILLISECOND, Nanos};
+use shunt_nvme_spec::Status;
+
+use crate::blocks::Content;
+
+pub type CommandId = usize;
+/// Orders what the hosts see.
+type Tick = u64;
+/// A bit for each host.
+pub type HostSet = u32;
+
+/// How long after its cause has ended an error may still come, as a thread may be stalled.
+const ECHO: Nanos = 500 * MILLISECOND;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Read,
+    Compare,
+    Write {
+        fua: bool,
+    },
+    /// Of a compare-and-write.
+    FusedWrite,
+    WriteZeroes,
+    Trim,
+    Flush,
+    Reservation,
+}
+
+/// Why commands may fail, or a host may not write.
+#[derive(Clone, Copy, Debug)]
+pub enum Cause {
+    Reservation,
+    Change,
+    Drive,
+    Garbling,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Floor {
+    current: Tick,
+    durable: Tick,
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    floor: Floor,
+    /// When a command that may have zeroed it last ended.
+    zeroed: Tick,
+    /// A good guess, for comparisons.
+    latest: Content,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Trouble {
+    under_way: u32,
+    until: Nanos,
+    barred: HostSet,
+}
+
+struct Namespace {
+    block_size: usize,
+    has_cache: bool,
+    blocks: Vec<Block>,
+    /// How often its cache has been lost.
+    era: u64,
+    /// The Write Zeroes and trims that have not ended.
+    zeroing: Vec<CommandId>,
+    /// By cause.
+    troubles: [Trouble; 4],
+}
+
+#[derive(Debug)]
+struct End {
+    at: Tick,
+    succeeded: bool,
+    /// What promises that it can do no more.
+    fence: &'static str,
+}
+
+struct Command {
+    host: usize,
+    namespace: usize,
+    action: Action,
+    blocks: Range<u64>,
+    started: Tick,
+    since: Nanos,
+    era: u64,
+    /// Of its blocks when it began, while a read or a flush needs them.
+    floors: Vec<Floor>,
+    has_landed: bool,
+    end: Option<End>,
+}
+
+#[derive(Default)]
+pub struct Model {
+    tick: Tick,
+    namespaces: Vec<Namespace>,
+    commands: Vec<Command>,
+    pub blocks_checked: u64,
+}
+
+impl Model {
+    pub fn add_namespace(&mut self, block_size: usize, blocks: u64, has_cache: bool) {
+        let blank = Block { floor: Floor::default(), zeroed: 0, latest: Content::Zeros };
+        let (blocks, troubles) = (vec![blank; blocks as usize], Default::default());
+        self.namespaces.push(Namespace {
+            block_size,
+            has_cache,
+            blocks,
+            era: 0,
+            zeroing: Vec::new(),
+            troubles,
+        });
+    }
+
+    /// The size of its blocks, and their number.
+    pub fn geometry(&self, namespace: usize) -> (usize, u64) {
+        let namespace = &self.namespaces[namespace];
+        (namespace.block_size, namespace.blocks.len() as u64)
+    }
+
+    /// Returns the command's id and its buffer.
+    pub fn begin(
+        &mut self,
+        now: Nanos,
+        host: usize,
+        namespace: usize,
+        action: Action,
+        blocks: Range<u64>,
+    ) -> (CommandId, Vec<u8>) {
+        let (id, space) = (self.commands.len(), &mut self.namespaces[namespace]);
+        let (own, size) = (&space.blocks[blocks.start as usize..blocks.end as usize], space.block_size);
+        let mut data = Vec::new();
+        match action {
+            Action::Read => data = vec![0xee; own.len() * size],
+            Action::Compare => own.iter().for_each(|block| block.latest.append_to(&mut data, size)),
+            Action::Write { .. } | Action::FusedWrite => {
+                blocks.clone().for_each(|lba| Content::Written { by: id, lba }.append_to(&mut data, size))
+            }
+            Action::WriteZeroes | Action::Trim => space.zeroing.push(id),
+            Action::Flush | Action::Reservation => {}
+        }
+        let looks_back = matches!(action, Action::Read | Action::Compare | Action::Flush);
+        let floors = if looks_back { own.iter().map(|block| block.floor).collect() } else { Vec::new() };
+        self.tick += 1;
+        let (started, since, era) = (self.tick, now, space.era);
+        let (has_landed, end) = (false, None);
+        self.commands.push(Command {
+            host,
+            namespace,
+            action,
+            blocks,
+            started,
+            since,
+            era,
+            floors,
+            has_landed,
+            end,
+        });
+        (id, data)
+    }
+
+    /// A host has its answer.
+    pub fn complete(&mut self, id: CommandId, result: Result<u64, Failure>, data: &[u8]) {
+        match (result, self.commands[id].action) {
+            (Err(Failure::Status(status)), _) => self.check_error(id, status),
+            (Err(Failure::Interrupted), _) | (_, Action::Trim | Action::Reservation) => {}
+            (_, Action::Read | Action::Compare) => self.check_read(id, data),
+            _ => self.raise_floors(id),
+        }
+        let is_answer = result != Err(Failure::Interrupted);
+        self.end(id, result.is_ok(), if is_answer { "it was answered" } else { "its host had reconnected" });
+    }
+
+    /// From now on the command must change nothing.
+    pub fn end(&mut self, id: CommandId, succeeded: bool, fence: &'static str) {
+        self.tick += 1;
+        let command = &mut self.commands[id];
+        (command.end, command.floors) = (Some(End { at: self.tick, succeeded, fence }), Vec::new());
+        let space = &mut self.namespaces[command.namespace];
+        if let Some(position) = space.zeroing.iter().position(|&other| other == id) {
+            space.zeroing.swap_remove(position);
+            command.blocks.clone().for_each(|lba| space.blocks[lba as usize].zeroed = self.tick);
+        }
+    }
+
+    /// Whether it succeeded, once it has ended.
+    pub fn outcome(&self, id: CommandId) -> Option<bool> {
+        self.commands[id].end.as_ref().map(|end| end.succeeded)
+    }
+
+    fn raise_floors(&mut self, id: CommandId) {
+        let command = &self.commands[id];
+        let space = &mut self.namespaces[command.namespace];
+        // An answer can outlive the cache that it speaks of.
+        let is_kept = command.era == space.era;
+        let is_durable = command.action == Action::Write { fua: true } || !space.has_cache;
+        for (index, lba) in command.blocks.clone().enumerate() {
+            let Block { floor, latest, .. } = &mut space.blocks[lba as usize];
+            if command.action == Action::Flush {
+                floor.durable = floor.durable.max(if is_kept { command.floors[index].current } else { 0 });
+            } else if is_kept || is_durable {
+                floor.current = floor.current.max(command.started);
+                floor.durable = floor.durable.max(if is_durable { command.started } else { 0 });
+                let is_zeros = command.action == Action::WriteZeroes;
+                *latest = if is_zeros { Content::Zeros } else { Content::Written { by: id, lba } };
+            }
+        }
+    }
+
+    pub fn lose_cache(&mut self, namespace: usize) {
+        let space = &mut self.namespaces[namespace];
+        space.era += 1;
+        space.blocks.iter_mut().for_each(|block| block.floor.current = block.floor.durable);
+    }
+
+    /// The write that a block of a namespace came from, or None for zeros.
+    fn writer(&self, namespace: usize, lba: u64, bytes: &[u8]) -> Option<CommandId> {
+        let content = Content::of(bytes);
+        let is_ours = |by: CommandId| self.commands.get(by).is_some_and(|it| it.namespace == namespace);
+        match content {
+            Some(Content::Zeros) => None,
+            Some(Content::Written { by, lba: place }) if place == lba && is_ours(by) => Some(by),
+            _ => panic!("foreign bytes: block {lba} of NSID {} holds {content:?}", namespace + 1),
+        }
+    }
+
+    fn zeroers(&self, namespace: usize, lba: u64) -> impl Iterator<Item = CommandId> {
+        let all = self.namespaces[namespace].zeroing.iter().copied();
+        all.filter(move |&id| self.commands[id].blocks.contains(&lba))
+    }
+
+    fn check_read(&mut self, id: CommandId, data: &[u8]) {
+        let read = &self.commands[id];
+        let space = &self.namespaces[read.namespace];
+        for ((lba, bytes), floor) in read.blocks.clone().zip(data.chunks(space.block_size)).zip(&read.floors)
+        {
+            let floor = if read.era == space.era { floor.current } else { floor.durable };
+            let writer = self.writer(read.namespace, lba, bytes);
+            let is_fresh = match writer {
+                Some(by) => self.commands[by].end.as_ref().is_none_or(|end| end.at >= floor),
+                None => {
+                    space.blocks[lba as usize].zeroed >= floor
+                        || self.zeroers(read.namespace, lba).next().is_some()
+                }
+            };
+            assert!(
+                is_fresh,
+                "lost write: {} found {} in block {lba}, after {}",
+                self.describe(id),
+                writer.map_or("zeros".into(), |by| self.describe(by)),
+                self.describe(self.commands.partition_point(|it| it.started < floor)),
+            );
+        }
+        self.blocks_checked += read.floors.len() as u64;
+    }
+
+    fn check_error(&self, id: CommandId, status: Status) {
+        let command = &self.commands[id];
+        let cause = match (status.code(), command.action) {
+            (Status::ABORTED_FAILED_FUSED | Status::ABORTED_MISSING_FUSED, Action::FusedWrite) => {
+                return assert!(!command.has_landed, "aborted write: {} has landed", self.describe(id));
+            }
+            (
+                Status::COMPARE_FAILURE | Status::ABORTED_FAILED_FUSED | Status::ABORTED_MISSING_FUSED,
+                Action::Compare,
+            ) => return,
+            (Status::RESERVATION_CONFLICT, _) | (Status::ABORTED_SQ_DELETION, Action::Reservation) => {
+                Cause::Reservation
+            }
+            (Status::INVALID_NAMESPACE | Status::NAMESPACE_WRITE_PROTECTED, _) => Cause::Change,
+            (Status::ANA_INACCESSIBLE | Status::ANA_TRANSITION, _) => Cause::Change,
+            (Status::TRANSIENT_TRANSPORT_ERROR, _) => Cause::Garbling,
+            _ => Cause::Drive,
+        };
+        let trouble = self.namespaces[command.namespace].troubles[cause as usize];
+        let is_excused = trouble.under_way > 0 || command.since < trouble.until;
+        assert!(is_excused, "error without a cause: {} failed: {status}", self.describe(id));
+    }
+
+    /// A block has just been written to a namespace's drive.
+    pub fn check_landing(&mut self, namespace: usize, lba: u64, bytes: &[u8]) {
+        let fence = |id: CommandId| {
+            let Command { host, end, .. } = &self.commands[id];
+            let is_barred =
+                |cause: Cause| self.namespaces[namespace].troubles[cause as usize].barred >> host & 1 == 1;
+            (end.as_ref().map(|end| end.fence))
+                .or(is_barred(Cause::Reservation).then_some("a preempt had fenced its host"))
+                .or(is_barred(Cause::Change).then_some("a change had fenced its host"))
+        };
+        let Some(by) = self.writer(namespace, lba, bytes) else {
+            let is_wanted = self.zeroers(namespace, lba).any(|id| fence(id).is_none());
+            return assert!(is_wanted, "late write: zeros landed in block {lba} of NSID {}", namespace + 1);
+        };
+        if let Some(fence) = fence(by) {
+            panic!("late write: {} landed after {fence}", self.describe(by));
+        }
+        self.commands[by].has_landed = true;
+    }
+
+    pub fn begin_trouble(&mut self, namespace: usize, cause: Cause) {
+        self.namespaces[namespace].troubles[cause as usize].under_way += 1;
+    }
+
+    pub fn end_trouble(&mut self, now: Nanos, namespace: usize, cause: Cause) {
+        let trouble = &mut self.namespaces[namespace].troubles[cause as usize];
+        (trouble.under_way, trouble.until) = (trouble.under_way - 1, now + ECHO);
+    }
+
+    /// No write of these hosts may land, until the next call for that cause.
+    pub fn bar(&mut self, namespace: usize, cause: Cause, hosts: HostSet) {
+        self.namespaces[namespace].troubles[cause as usize].barred = hosts;
+    }
+
+    fn describe(&self, id: CommandId) -> String {
+        let Command { host, namespace, action, blocks, since, end, .. } = &self.commands[id];
+        let nsid = namespace + 1;
+        format!(
+            "command {id} ({action:?} of {blocks:?}, NSID {nsid}, host {host}, begun at {since}, {end:?})"
+        )
+    }
+}
