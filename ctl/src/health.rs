@@ -8,7 +8,7 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use shunt_dataplane::Monitor;
-use shunt_dataplane::stats::{DriveStats, PortMode, PortStats, Snapshot};
+use shunt_dataplane::stats::{DriveState, DriveStats, PortMode, PortStats, Snapshot};
 
 use crate::control::{self, Reply, Request};
 use crate::{File, config, output, text};
@@ -136,7 +136,19 @@ fn drive_problems(drive: &DriveStats) -> Vec<Problem> {
         let message = format!("drive {serial} ({subsystem} namespace {nsid}) {what}");
         found.extend(applies.then_some(Problem { reason, message }));
     };
-    note(drive.failed, Reason::DriveFailed, "has failed");
+    let (state, lost_writes) = (drive.condition.state, drive.condition.lost_writes);
+    let what = match state {
+        DriveState::Recovering => "is being recovered",
+        _ => "has failed",
+    };
+    let why = drive.condition.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+    let is_down = state != DriveState::Serving || (drive.failed && !lost_writes);
+    note(is_down, Reason::DriveFailed, &format!("{what}{why}"));
+    note(
+        lost_writes,
+        Reason::DriveFailed,
+        "may have lost unflushed writes: check or rebuild its data, and run `shunt drive accept-loss`",
+    );
     if let Some(health) = &drive.health {
         for (bit, (_, reason, what)) in WARNINGS.into_iter().enumerate() {
             note(health.critical_warning & 1 << bit != 0, reason, what);

@@ -76,6 +76,7 @@ fn answer(monitor: &Monitor, changes: &Served, state_dir: Option<&Path>, request
         Request::Plan { file, text } => {
             serde_json::to_value(changes.plan(&file, &text)?).map_err(|error| error.to_string())
         }
+        Request::AcceptLoss { serial } => changes.accept_loss(&serial).map(Into::into),
         Request::Stats => {
             let snapshot = monitor.snapshot().ok_or("the data plane does not answer")?;
             serde_json::to_value(snapshot).map_err(|error| error.to_string())

@@ -24,6 +24,13 @@ pub(crate) struct Offer {
     pub fabric: target::Config,
     /// Each with its handle.
     pub namespaces: Vec<(usize, NamespaceStats)>,
+    pub drives: Vec<OfferedDrive>,
+}
+
+pub(crate) struct OfferedDrive {
+    pub handle: usize,
+    pub uuid: uuid::Uuid,
+    pub has_lost_writes: bool,
 }
 
 impl Offer {
@@ -59,7 +66,7 @@ impl Offer {
         ports: &[PortEntry],
         state: &mut State,
     ) -> Result<Self, Error> {
-        let (mut subsystems, mut described) = (Vec::new(), Vec::new());
+        let (mut subsystems, mut described, mut drives) = (Vec::new(), Vec::new(), Vec::new());
         state.serve_nothing();
         // The control plane refuses a number that is no port's.
         let number = |&index: &usize| ports.get(index).map_or(usize::MAX, |port| port.number);
@@ -79,6 +86,11 @@ impl Offer {
             blanks?;
             let mut namespaces = Vec::new();
             for ((namespace, &(handle, ref device)), identity) in own().zip(&identity.namespaces) {
+                if device.label.is_some() {
+                    let uuid = identity.uuid;
+                    state.note_drive(uuid, &namespace.backend, device);
+                    drives.push(OfferedDrive { handle, uuid, has_lost_writes: state.has_lost_writes(uuid) });
+                }
                 namespaces.push(Namespace {
                     nsid: namespace.nsid,
                     block_size: device.block_size,
@@ -127,7 +139,7 @@ impl Offer {
             ..target::Config::default()
         };
         fabric.check().map_err(Error::general)?;
-        Ok(Self { fabric, namespaces: described })
+        Ok(Self { fabric, namespaces: described, drives })
     }
 }
 

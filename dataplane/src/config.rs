@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub use shunt_fabric::Nqn;
 pub use shunt_netstack::link::xdp::VLANS;
@@ -17,6 +18,9 @@ pub use shunt_nvme_spec::fabrics::MAX_CONTROLLER_ID;
 
 pub const DEFAULT_ANA_GROUP: u32 = 1;
 pub const MAX_ANA_GROUP: u32 = 128;
+pub const DEFAULT_DRIVE_GRACE: Duration = Duration::from_secs(30);
+/// A try lasts a quarter of it, which must be less than the 30 s that Linux gives a command.
+pub const MAX_DRIVE_GRACE: Duration = Duration::from_secs(100);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -28,6 +32,8 @@ pub struct Config {
     pub subsystems: Vec<SubsystemConfig>,
     pub referrals: Vec<ReferralConfig>,
     pub poll: Poll,
+    /// How long hosts are told to retry on a drive that has stopped serving.
+    pub drive_grace: Duration,
 }
 
 /// What a core does when it finds no work.
@@ -61,6 +67,7 @@ impl Config {
             subsystems,
             referrals: Vec::new(),
             poll: Poll::default(),
+            drive_grace: DEFAULT_DRIVE_GRACE,
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use shunt_netstack::Nanos;
 
+use crate::backend::Turn;
 use crate::config::Poll;
 use crate::engine::{Done, Engine, News, Ticket};
 use crate::idle::{Demand, Vigil};
@@ -71,6 +72,13 @@ impl Core {
             Order::AddVolume(seed) => engine.add(seed.handle, seed.subsystem, (seed.backend)()),
             Order::ResizeVolume { handle, size } => engine.resize(handle, &size),
             Order::RemoveVolume { handle } => engine.remove(handle),
+            Order::Drive { handle, turn } => {
+                if matches!(turn, Turn::Serve(_) | Turn::GiveUp) {
+                    self.lanes.iter_mut().for_each(|lane| lane.hurry(handle));
+                }
+                engine.take_turn(handle, turn);
+            }
+            Order::Grace(grace) => engine.grace = grace,
             Order::Limits(limits) => {
                 self.lanes.iter_mut().for_each(|lane| lane.set_limits(now, &limits));
                 self.limits = limits;

@@ -10,7 +10,7 @@ use shunt_fabric::tcp::Fatal;
 use shunt_netstack::{Address, Counters, Mac, PathReading};
 use shunt_nvme_spec::{Command, Status};
 
-use crate::backend::Size;
+use crate::backend::{Size, Turn};
 use crate::control::{Change, Sequel};
 use crate::engine::{Reading, Scope, VolumeSeed};
 use crate::lane::{DoorChange, LaneSeed};
@@ -56,6 +56,12 @@ pub(crate) enum Order {
     RemoveVolume {
         handle: usize,
     },
+    Drive {
+        handle: usize,
+        turn: Turn,
+    },
+    /// How long a drive that is away is waited for.
+    Grace(shunt_netstack::Nanos),
     Limits(Arc<Limits>),
     /// It comes after the lanes that the core has.
     AddLane(LaneSeed),
@@ -178,6 +184,10 @@ pub(crate) enum Report {
     PulseWanted(mpsc::Sender<()>),
     SnapshotWanted(mpsc::Sender<Snapshot>),
     Change(Box<Change>),
+    AcceptLoss {
+        serial: String,
+        reply: mpsc::Sender<Result<bool, crate::Error>>,
+    },
     StopWanted,
     ForCore {
         core: usize,

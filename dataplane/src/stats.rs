@@ -251,10 +251,51 @@ pub struct DriveStats {
     pub nsid: u32,
     pub model: String,
     pub serial: String,
-    /// A core has given up on it, or it no longer gives its SMART log.
+    /// It is not serving, has lost writes, or no longer gives its SMART log.
     pub failed: bool,
+    #[serde(flatten)]
+    pub condition: DriveCondition,
     /// None until its SMART log has been read, and while it cannot be.
     pub health: Option<DriveHealth>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DriveCondition {
+    pub state: DriveState,
+    /// Why it is not serving.
+    pub reason: Option<String>,
+    /// Writes that were acknowledged and not flushed may be gone, so every flush fails.
+    pub lost_writes: bool,
+    /// Late commands that it was asked to abort.
+    pub aborts: u64,
+    pub resets: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum DriveState {
+    #[default]
+    Serving,
+    /// It is being reset or waited for, and hosts retry.
+    Recovering,
+    /// The grace time is over. It serves again if it returns.
+    Failed,
+    /// Another drive is in its place.
+    Refused,
+}
+
+impl DriveState {
+    pub const ALL: [Self; 4] = [Self::Serving, Self::Recovering, Self::Failed, Self::Refused];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Serving => "serving",
+            Self::Recovering => "recovering",
+            Self::Failed => "failed",
+            Self::Refused => "refused",
+        }
+    }
 }
 
 /// From the SMART log.

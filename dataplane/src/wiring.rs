@@ -68,6 +68,7 @@ impl Wiring {
             control.watch_health(now, &added);
             cores.iter_mut().zip(added.into_seeds()).for_each(|(core, seed)| core.volumes.push(seed));
         }
+        control.follow_drives(config, &offer.drives);
         Ok(Self { control, reports, cores, served })
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, value_parser};
-use shunt_dataplane::config::{AnaState, DEFAULT_ANA_GROUP, MAX_ANA_GROUP, Nqn, PciAddress};
+use shunt_dataplane::config::{AnaState, DEFAULT_ANA_GROUP, Drive, MAX_ANA_GROUP, Nqn, PciAddress};
 use uuid::Uuid;
 
 use crate::File;
@@ -32,6 +32,22 @@ pub enum Change {
     /// Limit IOPS or bandwidth, in the file and on a running target
     #[command(subcommand)]
     Limit(super::limit::LimitChange),
+    /// The second half of `shunt drive replace`.
+    #[command(skip)]
+    Replace(Replacement),
+}
+
+pub struct Replacement {
+    pub(super) subject: Subject,
+    pub(super) nsid: u32,
+    pub(super) drive: Drive,
+}
+
+impl Replacement {
+    pub fn change(file: &std::path::Path, json: bool, subsystem: Nqn, nsid: u32, drive: Drive) -> Change {
+        let manner = Manner { file: File { config: Some(file.into()) }, json, dry_run: false };
+        Change::Replace(Self { subject: Subject { manner, subsystem }, nsid, drive })
+    }
 }
 
 #[derive(Subcommand)]

@@ -106,6 +106,24 @@ impl<'a> Editor<'a> {
         Ok(format!("{name} holds {} bytes", size.bytes))
     }
 
+    /// The entry keeps its other settings, and becomes a disk that no host has seen.
+    pub fn replace_drive(&mut self, old: u32, drive: &Drive) -> Result<String> {
+        let position = self.position_of(old).with_context(|| format!("{} is not there", self.name(old)))?;
+        let (nsid, uuid) = (self.free_nsid()?, random_uuid()?);
+        let (key, other_key, name) = match drive {
+            Drive::Pci(address) => ("pci", "serial", address.to_string()),
+            Drive::Serial(serial) => ("serial", "pci", serial.clone()),
+        };
+        let entry = self.entry("namespace", position);
+        entry.remove(other_key);
+        entry.remove("nguid");
+        tables::set(entry, key, name.as_str());
+        tables::set(entry, "nsid", i64::from(nsid));
+        tables::set(entry, "uuid", uuid.to_string());
+        self.touched = Some(nsid);
+        Ok(format!("{} is gone, and drive {name} is namespace {nsid}, with the uuid {uuid}", self.name(old)))
+    }
+
     pub fn allow_host(&mut self, host: &Nqn) -> String {
         if !self.subsystem.hosts.contains(host) {
             self.push("host", Table::from_iter([("nqn", host.as_str())]));

@@ -21,8 +21,8 @@ use serde_json::json;
 use shunt_dataplane::config::Nqn;
 use toml_edit::DocumentMut;
 
-pub use self::arguments::Change;
 use self::arguments::{AnaChange, HostChange, Manner, NamespaceChange, PortChange, Subject, SubsystemChange};
+pub use self::arguments::{Change, Replacement};
 use self::edits::Editor;
 pub use self::edits::random_uuid;
 pub use self::file::Locked;
@@ -156,6 +156,7 @@ impl Change {
                 | NamespaceChange::Resize { subject, .. },
             )
             | Self::Subsystem(SubsystemChange::Add { subject, .. } | SubsystemChange::Remove(subject))
+            | Self::Replace(Replacement { subject, .. })
             | Self::Ana(AnaChange::Set { subject, .. }) => &subject.manner,
             Self::Host(HostChange::Allow(admission) | HostChange::Revoke(admission)) => {
                 &admission.subject.manner
@@ -211,6 +212,9 @@ impl Change {
             }
             Self::Namespace(NamespaceChange::Resize { subject, nsid, size }) => {
                 within(subject, &|editor| editor.resize_namespace(*nsid, size))
+            }
+            Self::Replace(Replacement { subject, nsid, drive }) => {
+                within(subject, &|editor| editor.replace_drive(*nsid, drive))
             }
             Self::Limit(change) => within(change.subject(), &|editor| editor.set_limit(change)),
             Self::Host(HostChange::Allow(admission)) => {

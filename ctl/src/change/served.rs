@@ -58,6 +58,10 @@ impl Served {
         self.change(file, text, true)
     }
 
+    pub fn accept_loss(&self, serial: &str) -> Result<bool, String> {
+        self.changer.accept_loss(serial).map_err(|error| error.to_string())
+    }
+
     /// Calls `look` with what is in force, unless a change is under way.
     pub fn inspect<T>(&self, look: impl FnOnce(&Config) -> T) -> Option<T> {
         self.current.try_lock().ok().map(|current| look(&current.0))

@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
 use shunt_dataplane::Place;
-use shunt_dataplane::config::Config;
+use shunt_dataplane::config::{Config, DEFAULT_DRIVE_GRACE, MAX_DRIVE_GRACE};
 
 use crate::control::MAX_PATH_LEN;
 pub use management::Management;
@@ -141,7 +141,9 @@ impl Settings {
             namespaces: namespace_spots,
         };
         let poll = top.optional("poll", limit::poll)?.unwrap_or_default();
-        let target = Config { cores, state_dir: Some(state_dir), ports, subsystems, referrals, poll };
+        let drive_grace = top.optional("drive_grace_seconds", drive_grace)?.unwrap_or(DEFAULT_DRIVE_GRACE);
+        let target =
+            Config { cores, state_dir: Some(state_dir), ports, subsystems, referrals, poll, drive_grace };
         Ok(Self {
             target,
             control_socket,
@@ -190,6 +192,10 @@ fn metrics(field: &Field) -> Result<std::net::SocketAddr> {
     field.parse("an address and a port, such as \"127.0.0.1:9420\" or \"[::]:9420\"", |text| {
         text.parse().ok().filter(|address: &std::net::SocketAddr| address.port() != 0)
     })
+}
+
+fn drive_grace(field: &Field) -> Result<std::time::Duration> {
+    field.integer(0..=MAX_DRIVE_GRACE.as_secs()).map(std::time::Duration::from_secs)
 }
 
 fn cores(field: &Field) -> Result<Vec<usize>> {

@@ -17,6 +17,7 @@ pub const TOP: Schema = Schema {
     keys: &[
         "cores",
         "poll",
+        "drive_grace_seconds",
         "state_dir",
         "control_socket",
         "metrics",

@@ -46,6 +46,8 @@ pub enum Request {
     Apply { file: PathBuf, text: String },
     /// Says what `Apply` would do. It is no flag of that, since a target that ignored the flag would do it.
     Plan { file: PathBuf, text: String },
+    /// Answered with whether the drive had lost writes.
+    AcceptLoss { serial: String },
 }
 
 /// A command's result, or one line on why there is none.

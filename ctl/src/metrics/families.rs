@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shunt_dataplane::stats::{DriveStats, IoCounts, Latency, PortStats, Snapshot};
+use shunt_dataplane::stats::{DriveState, DriveStats, IoCounts, Latency, PortStats, Snapshot};
 
 use super::page::{Labels, Page, Seconds};
 use crate::health::{self, Vitals, WARNINGS};
@@ -150,7 +150,18 @@ fn drives(page: &mut Page, drives: &[DriveStats]) {
         drives().map(|(labels, it)| (labels.with("model", &it.model), 1)),
     );
     let failed = drives().map(|(labels, it)| (labels, u8::from(it.failed)));
-    page.family("drive_failed", "Whether shunt has given it up.", failed);
+    page.family("drive_failed", "Whether it is not serving, or has lost writes.", failed);
+    let states = drives().flat_map(|(labels, it)| {
+        DriveState::ALL
+            .map(|state| (labels.with("state", state.name()), u8::from(it.condition.state == state)))
+    });
+    page.family("drive_state", "Whether it is in this state.", states);
+    let lost = drives().map(|(labels, it)| (labels, u8::from(it.condition.lost_writes)));
+    page.family("drive_lost_writes", "Whether unflushed writes may be lost, so that flushes fail.", lost);
+    let aborts = drives().map(|(labels, it)| (labels, it.condition.aborts));
+    page.family("drive_aborts_total", "Late commands that it was asked to abort.", aborts);
+    let resets = drives().map(|(labels, it)| (labels, it.condition.resets));
+    page.family("drive_resets_total", "Resets after a time-out or a fatal status.", resets);
     let warnings = logs().flat_map(|(labels, log)| {
         let bits = WARNINGS.into_iter().enumerate();
         bits.map(move |(bit, (kind, ..))| (labels.with("kind", kind), log.critical_warning >> bit & 1))

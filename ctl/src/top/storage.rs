@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use shunt_dataplane::stats::{DriveHealth, DriveStats, IoCounts, NamespaceStats};
+use shunt_dataplane::stats::{DriveHealth, DriveState, DriveStats, IoCounts, NamespaceStats};
 
 use super::connections;
 use super::histogram::Subject;
@@ -108,12 +108,20 @@ pub fn subject(span: Span, index: usize, since_start: bool) -> Option<Subject> {
     Some(subject)
 }
 
+fn failure(drive: &DriveStats) -> &'static str {
+    match drive.condition.state {
+        DriveState::Serving if drive.condition.lost_writes => "lost data",
+        DriveState::Serving => "failed",
+        state => state.name(),
+    }
+}
+
 /// What is wrong with a drive, if anything.
 pub fn complaint(drive: &DriveStats) -> Option<String> {
     let bits = drive.health.map_or(0, |health| health.critical_warning);
     let raised = (0..8).filter(|bit| bits >> bit & 1 == 1);
     let warnings = raised.map(|bit| WARNINGS.get(bit).copied().unwrap_or("an unknown warning"));
-    let all = Vec::from_iter(drive.failed.then_some("failed").into_iter().chain(warnings));
+    let all = Vec::from_iter(drive.failed.then(|| failure(drive)).into_iter().chain(warnings));
     (!all.is_empty()).then(|| all.join(", "))
 }
 
@@ -125,7 +133,7 @@ pub fn drive_rows(span: Span) -> Vec<Row> {
         let known = |cell: fn(DriveHealth) -> Cell| drive.health.map_or_else(Cell::unknown, cell);
         let complaint = complaint(drive);
         let state = match complaint {
-            _ if drive.failed => Cell::new(0.0, "failed"),
+            _ if drive.failed => Cell::new(0.0, failure(drive)),
             Some(_) => Cell::new(1.0, "warning"),
             None => Cell::new(2.0, "ok"),
         };
@@ -151,6 +159,7 @@ pub fn drive_rows(span: Span) -> Vec<Row> {
         let key = format!("NSID {} of {}", drive.nsid, drive.subsystem);
         let mut details = vec![format!("{}, serial {}", drive.model, drive.serial), key.clone()];
         details.extend(complaint.map(|complaint| format!("Trouble: {complaint}")));
+        details.extend(drive.condition.reason.clone());
         Row { key, index, cells, details }
     };
     span.new.drives.iter().enumerate().map(row).collect()

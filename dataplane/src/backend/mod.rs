@@ -20,8 +20,12 @@ use std::sync::Arc;
 use shunt_netstack::{Buf, Nanos};
 use shunt_nvme_spec::Status;
 
+pub(crate) use self::nvme::KnownDrive;
 pub(crate) use self::open::{Opener, identify, probe};
-pub(crate) use self::upkeep::{Label, Size, Upkeep};
+pub(crate) use self::upkeep::{Finding, Label, Size, Turn, Upkeep};
+
+/// The drive is away or being reset. It is no path error, as every path ends at the same drive.
+pub(crate) const TRY_LATER: Status = Status::NAMESPACE_NOT_READY;
 
 /// How a command's data must lie in its frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,10 +132,8 @@ pub(crate) trait Backend {
     /// Takes in what its device's [`Upkeep::resize`] returned.
     fn resize(&mut self, _: &Size) {}
 
-    /// Whether it has given up on its device.
-    fn has_failed(&self) -> bool {
-        false
-    }
+    /// Takes in what its device's [`Upkeep::tend`] found, and appends the requests that this ends.
+    fn take_turn(&mut self, _: Turn, _: &mut Vec<Finished>) {}
 
     /// Payload bytes that this backend has copied with the CPU.
     fn copied_bytes(&self) -> u64;
@@ -151,6 +153,8 @@ pub(crate) struct DeviceInfo {
     pub identity: String,
     /// For the log, such as `file /srv/db.img, O_DIRECT`.
     pub description: String,
+    /// Of a drive.
+    pub label: Option<Label>,
 }
 
 /// An open drive, file or piece of memory.

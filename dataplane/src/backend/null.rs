@@ -15,6 +15,7 @@ pub(super) fn open(size: u64, block_size: u32, cores: usize) -> Result<Device, S
         blocks: whole_blocks(size, block_size)?,
         volatile_cache: false,
         identity: "null".into(),
+        label: None,
         description: "null, which drops writes and reads as zeros".into(),
     };
     let seed = |_| -> BackendSeed { Box::new(|| Box::new(Null)) };

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use shunt_netstack::Region;
 
-use super::{Device, file, null, nvme, ram};
+use super::nvme::Wanted;
+use super::{Device, KnownDrive, file, null, nvme, ram};
 use crate::config::BackendConfig;
 
 const DEFAULT_BLOCK_SIZE: u32 = 512;
@@ -29,10 +30,24 @@ impl Opener {
         block_size: Option<u32>,
         read_only: bool,
     ) -> Result<Device, String> {
+        self.open_known(config, block_size, read_only, None)
+    }
+
+    /// A drive that hosts know need not be there: its namespace then waits for it.
+    pub fn open_known(
+        &mut self,
+        config: &BackendConfig,
+        block_size: Option<u32>,
+        read_only: bool,
+        known: Option<&KnownDrive>,
+    ) -> Result<Device, String> {
         let chosen = checked(block_size)?;
         match config {
             BackendConfig::Nvme { drive, sgl, nsid } => {
-                self.drives.open(drive, *sgl, *nsid, block_size, read_only, self.cores)
+                let mut wanted =
+                    Wanted { nsid: *nsid, block_size, read_only, known, ..Wanted::on_cores(self.cores) };
+                wanted.queues.sgl = *sgl;
+                self.drives.open(drive, &wanted)
             }
             BackendConfig::File { path, size } => file::open(path, *size, chosen, read_only, self.cores),
             BackendConfig::Ram { size } => ram::open(*size, chosen, self.cores),

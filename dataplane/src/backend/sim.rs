@@ -4,12 +4,14 @@
 //! media and the rules that were broken, and injects faults.
 
 use std::sync::Arc;
+use std::task::Poll;
 
 use shunt_netstack::Region;
 use shunt_nvme_pcie::sim::{Pace, SimConfig, SimDrive};
 use shunt_nvme_pcie::{Addressing, Controller};
 
-use super::{Device, nvme};
+use super::nvme::{self, Absence, Bay, Found, Wanted};
+use super::{Device, KnownDrive};
 
 /// A drive that completes each command as its doorbell rings, and moves no data.
 pub fn instant(addressing: Addressing, blocks: u64) -> SimConfig {
@@ -17,10 +19,42 @@ pub fn instant(addressing: Addressing, blocks: u64) -> SimConfig {
 }
 
 /// Brings a drive up, for the first time or again. It stops when [`Device::close`] is run or dropped.
+#[cfg(test)]
 pub(crate) fn open(drive: &Arc<SimDrive>, cores: usize) -> Result<Device, String> {
-    let controller =
-        Controller::start(drive.clone(), nvme::queues(cores)).map_err(|error| error.to_string())?;
-    nvme::device(controller, "in-memory drive".into(), None, None, false)
+    open_as(drive, &Wanted::on_cores(cores))
+}
+
+/// The same, for a start at which a drive that hosts know may be missing.
+pub(crate) fn open_known(
+    drive: &Arc<SimDrive>,
+    cores: usize,
+    known: Option<&KnownDrive>,
+) -> Result<Device, String> {
+    open_as(drive, &Wanted { known, ..Wanted::on_cores(cores) })
+}
+
+pub(super) fn open_as(drive: &Arc<SimDrive>, wanted: &Wanted) -> Result<Device, String> {
+    let started = drive.reopen().ok_or_else(|| EMPTY.to_owned());
+    let started =
+        started.and_then(|it| Controller::start(it, wanted.queues).map_err(|error| error.to_string()));
+    let bay = Box::new(Slot(Arc::clone(drive)));
+    match (started, wanted.known) {
+        (Ok(controller), _) => nvme::device(controller, "in-memory drive".into(), wanted, bay),
+        (Err(error), Some(known)) => Ok(nvme::awaited(known, Absence::Missing(error), wanted, bay)),
+        (Err(error), None) => Err(error),
+    }
+}
+
+const EMPTY: &str = "its slot is empty";
+
+struct Slot(Arc<SimDrive>);
+
+impl Bay for Slot {
+    fn look_for(&mut self, _: &str) -> Poll<Found> {
+        Poll::Ready(self.0.reopen().ok_or_else(|| Absence::Missing(EMPTY.into())))
+    }
+
+    fn close(&mut self, _: Arc<dyn shunt_nvme_pcie::Device>) {}
 }
 
 /// Lets the drive reach a region's frames.

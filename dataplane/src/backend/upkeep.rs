@@ -1,4 +1,4 @@
-//! What is asked of an open device away from the data cores: its size and its health.
+//! What is asked of an open device away from the data cores: its size, its health and its recovery.
 
 use std::path::Path;
 use std::task::Poll;
@@ -6,7 +6,9 @@ use std::task::Poll;
 use shunt_netstack::Nanos;
 use shunt_nvme_spec::log::Health;
 
+use super::nvme::Lease;
 use super::ram::Extents;
+use crate::stats::DriveCondition;
 
 pub(crate) trait Upkeep: Send + Sync {
     /// Grows the device to `size` bytes, or without one finds what size it has now. It can block for seconds.
@@ -32,12 +34,49 @@ pub(crate) trait Upkeep: Send + Sync {
     fn poll_health(&self, _: Nanos) -> Poll<Result<Option<Health>, String>> {
         Poll::Ready(Ok(None))
     }
+
+    /// Watches a real drive and recovers it, without waiting. Returns when to call it again.
+    fn tend(&self, _now: Nanos, _grace: Nanos, _: &mut Vec<Finding>) -> Option<Nanos> {
+        None
+    }
+
+    /// Whether every flush of a real drive is to fail.
+    fn set_lost_writes(&self, _: bool) {}
 }
 
-#[derive(Clone)]
+pub(crate) enum Finding {
+    /// One for each core.
+    Turns(Vec<Turn>),
+    Condition(DriveCondition),
+    Event {
+        warning: bool,
+        line: String,
+    },
+}
+
+/// What a core is told of a drive. `Stopped` follows each `Recall`, and comes before the next `Serve`.
+pub(crate) enum Turn {
+    /// Drop the queue pair, keep the frames of its commands, and fail new ones with [`TRY_LATER`](super::TRY_LATER).
+    Recall,
+    /// The drive can do no more DMA, so those commands end.
+    Stopped,
+    /// Fail commands for good.
+    GiveUp,
+    Serve(Box<Lease>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Label {
     pub model: String,
     pub serial: String,
+    /// Among the drive's own namespaces.
+    pub nsid: u32,
+}
+
+impl Label {
+    pub fn identity(&self) -> String {
+        format!("{} {}, namespace {}", self.model, self.serial, self.nsid)
+    }
 }
 
 /// A device's new size. Every core must have it before a host hears of it.

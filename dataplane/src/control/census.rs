@@ -20,8 +20,8 @@ use crate::limits::{Gate, Limits};
 use crate::mail::Post;
 use crate::messages::{ConnectionReading, LaneReading, LinkState, Measurement, Move, Order};
 use crate::stats::{
-    ConnectionStats, ControllerStats, CoreStats, IoCounts, LimitStats, NamespaceStats, PortStats, QueueStats,
-    Snapshot, TcpStats,
+    ConnectionStats, ControllerStats, CoreStats, DriveCondition, IoCounts, LimitStats, NamespaceStats,
+    PortStats, QueueStats, Snapshot, TcpStats,
 };
 
 /// In one snapshot, shared equally among the cores.
@@ -142,6 +142,12 @@ impl Census {
         }
     }
 
+    pub(super) fn set_condition(&mut self, handle: usize, condition: DriveCondition) {
+        if let Some(drive) = self.drives.get_mut(&handle) {
+            drive.set_condition(condition);
+        }
+    }
+
     pub(super) fn move_address(&mut self, now: Nanos, Move { from, to }: Move) {
         match to {
             Some(to) => {
@@ -168,15 +174,10 @@ impl Census {
     }
 
     /// Returns whether every core has now answered.
-    pub(super) fn enter(&mut self, now: Nanos, mut measurement: Box<Measurement>) -> bool {
+    pub(super) fn enter(&mut self, mut measurement: Box<Measurement>) -> bool {
         for bucket in measurement.engine.buckets.drain(..) {
             if let Some(tallies) = self.tallies.get_mut(&bucket.namespace) {
                 tallies[bucket.direction].record(bucket.bound, bucket.count);
-            }
-        }
-        for handle in &measurement.engine.failed {
-            if let Some(news) = self.drives.get_mut(handle).and_then(DriveEntry::set_dead) {
-                self.events.record(now, true, news);
             }
         }
         let entry = &mut self.cores[measurement.core];

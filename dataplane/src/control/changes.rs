@@ -138,6 +138,7 @@ impl Control {
         self.census.follow_ports(now, ports.entries);
         self.census.follow(now, &offer);
         self.set_limits(&config, &layout);
+        self.follow_drives(&config, &offer.drives);
         let backends_left = removed.len() * self.cores.len();
         self.changes
             .0
@@ -172,6 +173,10 @@ impl Control {
             return;
         }
         let Settling { removed, settled, .. } = self.changes.0.remove(&token).expect("it was just seen");
+        for &handle in removed.keys() {
+            self.wards.remove(handle);
+            self.checkups.remove(handle);
+        }
         self.with_state(
             now,
             |state| {

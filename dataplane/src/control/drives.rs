@@ -3,7 +3,7 @@
 use shunt_nvme_spec::log::Health;
 
 use crate::backend::Label;
-use crate::stats::{DriveHealth, DriveStats, NamespaceStats};
+use crate::stats::{DriveCondition, DriveHealth, DriveState, DriveStats, NamespaceStats};
 
 const ZERO_CELSIUS: i32 = 273;
 
@@ -12,13 +12,12 @@ pub(super) struct DriveEntry {
     health: Option<DriveHealth>,
     /// It has given its SMART log before, and now does not.
     is_silent: bool,
-    /// A core has given up on it.
-    is_dead: bool,
+    condition: DriveCondition,
 }
 
 impl DriveEntry {
     pub fn new(label: Label) -> Self {
-        Self { label, health: None, is_silent: false, is_dead: false }
+        Self { label, health: None, is_silent: false, condition: DriveCondition::default() }
     }
 
     /// Takes in a SMART log, or the lack of one. Returns what is news in it.
@@ -30,10 +29,11 @@ impl DriveEntry {
             .then(|| format!("drive {} has the critical warning {warnings:#04x}", self.label.serial))
     }
 
-    /// Returns a line if that is news.
-    pub fn set_dead(&mut self) -> Option<String> {
-        (!std::mem::replace(&mut self.is_dead, true))
-            .then(|| format!("drive {} has failed", self.label.serial))
+    pub fn set_condition(&mut self, condition: DriveCondition) {
+        if condition.state != DriveState::Serving {
+            (self.health, self.is_silent) = (None, false);
+        }
+        self.condition = condition;
     }
 
     pub fn stats(&self, namespace: &NamespaceStats) -> DriveStats {
@@ -42,7 +42,10 @@ impl DriveEntry {
             nsid: namespace.nsid,
             model: self.label.model.clone(),
             serial: self.label.serial.clone(),
-            failed: self.is_dead || self.is_silent,
+            failed: self.condition.state != DriveState::Serving
+                || self.condition.lost_writes
+                || self.is_silent,
+            condition: self.condition.clone(),
             health: self.health,
         }
     }
@@ -67,7 +70,7 @@ mod tests {
 
     #[test]
     fn a_drive_that_falls_silent_has_failed_until_it_answers() {
-        let mut drive = DriveEntry::new(Label { model: "M".into(), serial: "S".into() });
+        let mut drive = DriveEntry::new(Label { model: "M".into(), serial: "S".into(), nsid: 1 });
         let log = Health { temperature: 350.into(), critical_warning: 2, ..Health::new_zeroed() };
         let seen = [None, Some(&log), Some(&log), None, None, Some(&log)].map(|log| {
             let is_news = drive.set_health(log).is_some();

@@ -11,6 +11,7 @@ mod limits;
 mod saving;
 mod scribe;
 mod timers;
+mod wards;
 
 use std::fmt::Display;
 use std::os::fd::BorrowedFd;
@@ -71,6 +72,7 @@ pub(crate) struct Control {
     barriers: Barriers,
     changes: Changes,
     checkups: Checkups,
+    wards: wards::Wards,
     sharing: limits::Sharing,
     phase: Phase,
     log_limit: RateLimit,
@@ -98,6 +100,7 @@ impl Control {
             barriers: Barriers::default(),
             changes: Changes::default(),
             checkups: Checkups::default(),
+            wards: Default::default(),
             sharing: Default::default(),
             phase: Phase::Serving,
             log_limit,
@@ -109,6 +112,7 @@ impl Control {
         self.checkups.add(now, device.handle, Arc::clone(&device.upkeep));
         if let Some(label) = device.upkeep.label() {
             self.census.add_drive(device.handle, label);
+            self.wards.add(now, device.handle, Arc::clone(&device.upkeep));
         }
     }
 
@@ -138,7 +142,7 @@ impl Control {
             Report::Release { barrier } => self.barriers.lower(&self.cores, barrier),
             Report::Heard(queues) => queues.into_iter().for_each(|queue| self.target.heard_from(queue, now)),
             Report::Measured(measurement) => {
-                if self.census.enter(now, measurement) {
+                if self.census.enter(measurement) {
                     self.answer_askers(now);
                 }
             }
@@ -158,6 +162,7 @@ impl Control {
             Report::SnapshotWanted(reply) => self.askers[1].push(Asker::Monitor(reply)),
             Report::PulseWanted(reply) => self.askers[1].push(Asker::Pulse(reply)),
             Report::Written(sequel) => sequel(self, now),
+            Report::AcceptLoss { serial, reply } => self.accept_loss(now, serial, reply),
             Report::StopWanted if self.phase == Phase::Serving => {
                 self.phase = Phase::Draining { cores_left: self.cores.len(), until: now + DRAIN_TIMEOUT };
                 self.tell_all(|| Order::Raise { barrier: SHUTDOWN_BARRIER, scope: Scope::default() });
@@ -270,6 +275,7 @@ impl Step for Control {
         let grace = if letters == MAIL_BATCH { SECOND } else { 0 };
         self.timers.is_stale |= busy;
         self.timers.run(&mut self.target, now, grace);
+        self.tend_drives(now);
         for (handle, health) in self.checkups.poll(now) {
             self.census.set_health(now, handle, health.as_ref().ok());
             match health {
@@ -300,7 +306,13 @@ impl Step for Control {
 
     fn deadline(&self) -> Option<Nanos> {
         let drain = if let Phase::Draining { until, .. } = self.phase { Some(until) } else { None };
-        self.timers.deadline().into_iter().chain(drain).chain(self.checkups.deadline()).min()
+        self.timers
+            .deadline()
+            .into_iter()
+            .chain(drain)
+            .chain(self.checkups.deadline())
+            .chain(self.wards.deadline())
+            .min()
     }
 
     fn doze(&mut self) -> bool {

@@ -28,8 +28,6 @@ pub(crate) struct Reading {
     /// Since start, by handle, of reads and of writes.
     pub times: Vec<[TimeSplit; 2]>,
     pub retired_times: [TimeSplit; 2],
-    /// The handles whose backends have given up.
-    pub failed: Vec<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -62,7 +60,6 @@ impl Reading {
             buckets: Vec::new(),
             times: vec![Default::default(); namespaces],
             retired_times: Default::default(),
-            failed: Vec::new(),
         }
     }
 }

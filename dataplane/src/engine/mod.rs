@@ -113,6 +113,8 @@ pub(crate) struct Engine {
     done: Vec<Done>,
     pub meter: Meter,
     pub tracer: Option<Box<crate::trace::Tracer>>,
+    /// How long a drive that is away is waited for.
+    pub grace: Nanos,
     /// Its core's index.
     pub core: usize,
 }

@@ -7,7 +7,7 @@ use shunt_nvme_spec::Status;
 
 use super::barrier::Claimants;
 use super::{Engine, News, Reading};
-use crate::backend::{Backend, BackendSeed, Finished, Request, Shape, Size, Started};
+use crate::backend::{Backend, BackendSeed, Finished, Request, Shape, Size, Started, Turn};
 
 /// One core's share of a namespace.
 pub(crate) struct VolumeSeed {
@@ -74,6 +74,16 @@ impl Engine {
         self.volumes[handle].backend.resize(size);
     }
 
+    pub fn take_turn(&mut self, handle: usize, turn: Turn) {
+        let (volume, mut finished) = (&mut self.volumes[handle], Vec::new());
+        volume.backend.take_turn(turn, &mut finished);
+        volume.shape = volume.backend.shape();
+        volume.in_flight -= finished.len();
+        for Finished { token, status, data } in finished {
+            self.end(token as u32, status, data);
+        }
+    }
+
     /// Drops a backend once its jobs have ended. No view may still show it.
     pub fn remove(&mut self, handle: usize) {
         self.leaving.push(handle);
@@ -95,8 +105,6 @@ impl Engine {
 
     pub fn read(&mut self, reading: &mut Reading) {
         self.meter.read(reading);
-        reading.failed.clear();
-        reading.failed.extend((0..self.volumes.len()).filter(|&it| self.volumes[it].backend.has_failed()));
         for (counts, volume) in reading.namespaces.iter_mut().zip(&self.volumes) {
             counts.payload_bytes = counts.read_bytes + counts.written_bytes;
             counts.copied_bytes = volume.backend.copied_bytes();

@@ -9,7 +9,7 @@ use shunt_nvme_spec::Status;
 
 use super::budget::Budget;
 use super::{Connection, Role, Stage, Task, TcpLane};
-use crate::backend::{Request, Shape};
+use crate::backend::{Request, Shape, TRY_LATER};
 use crate::engine::{Engine, Issuer, Ticket, Work};
 use crate::frames::{Gather, Stream, lay_out};
 use crate::messages::{Offence, Report};
@@ -314,8 +314,13 @@ impl<T: Transport> TcpLane<T> {
         let (index, tag) = (task.connection, task.tag);
         let on_media = status.is_media_error() && status.code() != Status::COMPARE_FAILURE;
         engine.meter.failed(Some(task.namespace), on_media);
+        let (arrived, namespace) = (task.arrived, task.namespace);
         self.free_task(id);
-        self.fail(engine, index, tag, status);
+        if status == TRY_LATER {
+            self.postponed.add(arrived, engine.grace, index, tag, namespace);
+        } else {
+            self.fail(engine, index, tag, status);
+        }
         if let Some(partner) = partner.filter(|_| self.connections.get(index).role != Role::Closing) {
             self.abort(engine, partner, Status::ABORTED_FAILED_FUSED);
         }

@@ -98,6 +98,7 @@ impl<T: Transport> TcpLane<T> {
             connection.waiting.clear();
             self.starved.retain(|&starved| starved != index);
         }
+        self.postponed.forget(index);
         self.throttled.retain(|&throttled| throttled != index);
         self.transport.shutdown(self.now, connection.id);
         if connection.running > 0 {

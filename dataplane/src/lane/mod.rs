@@ -8,6 +8,7 @@ mod life;
 mod limited;
 mod others;
 mod peers;
+mod postponed;
 mod survey;
 mod trace;
 mod view;
@@ -61,6 +62,8 @@ pub(crate) trait Lane {
     /// Appends its connections, until there are `limit` readings.
     fn survey(&mut self, readings: &mut Vec<ConnectionReading>, limit: usize);
     fn set_limits(&mut self, now: Nanos, limits: &Arc<Limits>);
+    /// A namespace's drive is back or has been given up, so its commands need wait no more to be retried.
+    fn hurry(&mut self, namespace: usize);
     fn demand(&self) -> Demand;
     /// Whether commands wait for frames.
     #[cfg(feature = "sim")]
@@ -239,6 +242,7 @@ pub(crate) struct TcpLane<T> {
     budget: Budget,
     limits: Arc<Limits>,
     lines: Lines,
+    postponed: postponed::Postponed,
     /// I/O commands that no limit has held.
     prompt_commands: u64,
     /// Connections with tasks that wait for frames, the one served longest ago first.
@@ -276,6 +280,7 @@ impl<T: Transport> TcpLane<T> {
             tasks: Slab::default(),
             limits: Arc::default(),
             lines: Lines::default(),
+            postponed: Default::default(),
             prompt_commands: 0,
             starved: VecDeque::new(),
             served: VecDeque::new(),
@@ -388,6 +393,9 @@ impl<T: Transport> Lane for TcpLane<T> {
         if now >= self.next_retry {
             self.retry_throttled();
         }
+        if self.postponed.deadline().is_some_and(|due| due <= now) {
+            worked |= self.answer_postponed(engine);
+        }
         worked
     }
 
@@ -480,13 +488,23 @@ impl<T: Transport> Lane for TcpLane<T> {
         self.starved.iter().any(|&index| is_refused(index) == Some(true))
     }
 
+    fn hurry(&mut self, namespace: usize) {
+        self.postponed.hurry(namespace);
+    }
+
     fn demand(&self) -> Demand {
         Demand { commands: self.prompt_commands, handovers: self.transport.handovers() }
     }
 
     fn deadline(&self) -> Option<Nanos> {
         let own = Some(self.next_sweep.min(self.next_retry)).filter(|&at| at != Nanos::MAX);
-        self.transport.deadline().into_iter().chain(own).chain(self.lines.next_turn()).min()
+        self.transport
+            .deadline()
+            .into_iter()
+            .chain(own)
+            .chain(self.lines.next_turn())
+            .chain(self.postponed.deadline())
+            .min()
     }
 
     fn wakers(&self) -> Vec<BorrowedFd<'_>> {

@@ -62,6 +62,13 @@ impl Changer {
         inventory.rehearse(config)
     }
 
+    /// Lets the flushes of the drive with this serial succeed again. Returns whether it had lost writes.
+    pub fn accept_loss(&self, serial: &str) -> Result<bool, Error> {
+        let (reply, answer) = std::sync::mpsc::channel();
+        self.reports.send(Report::AcceptLoss { serial: serial.into(), reply });
+        answer.recv().unwrap_or_else(|_| Err(Error::stopping()))
+    }
+
     fn apply_here(&self, config: &Config) -> Result<Vec<String>, Error> {
         let mut devices = self.lock();
         let (inventory, opener, roster) = devices.as_mut().ok_or_else(Error::stopping)?;

@@ -93,8 +93,9 @@ impl Target {
         let state = open_state(config, FolderStore::open)?;
         let mut opener = Opener::new(cpus.len());
         let mut inventory = Inventory::new(config);
+        let known = state.known_drives(config);
         let (draft, handover) = inventory.prepare(config, &mut |namespace, read_only| {
-            opener.open(&namespace.backend, namespace.block_size, read_only)
+            opener.open_known(&namespace.backend, namespace.block_size, read_only, known.of(namespace))
         })?;
         let as_written = config;
         let (claims, ref config) = Claims::make(config)?;

@@ -86,12 +86,17 @@ impl Bays {
         self.drives.insert(serial, drive);
     }
 
-    fn open(&self, namespace: &NamespaceConfig, read_only: bool) -> Result<backend::Device, String> {
+    fn open(
+        &self,
+        namespace: &NamespaceConfig,
+        read_only: bool,
+        known: Option<&backend::KnownDrive>,
+    ) -> Result<backend::Device, String> {
         let BackendConfig::Nvme { drive, .. } = &namespace.backend else {
             return Opener::new(self.cores).open(&namespace.backend, namespace.block_size, read_only);
         };
         let found = if let Drive::Serial(serial) = drive { self.drives.get(serial) } else { None };
-        backend::sim::open(found.ok_or("no such drive is plugged in")?, self.cores)
+        backend::sim::open_known(found.ok_or("no such drive is plugged in")?, self.cores, known)
     }
 }
 
@@ -161,9 +166,11 @@ impl World {
         let mut bays = Bays { cores, region: Arc::clone(&region), drives: BTreeMap::new() };
         drives.into_iter().for_each(|(serial, drive)| bays.plug(serial, drive));
         let mut inventory = Inventory::new(&config);
-        let (draft, handover) =
-            inventory.prepare(&config, &mut |namespace, read_only| bays.open(namespace, read_only))?;
         let state = State::open(Box::new(store.clone()), rng.fork()).map_err(Error::general)?;
+        let known = state.known_drives(&config);
+        let (draft, handover) = inventory.prepare(&config, &mut |namespace, read_only| {
+            bays.open(namespace, read_only, known.of(namespace))
+        })?;
         let (cpus, ports) =
             (Vec::from_iter(0..cores), vec![PortEntry { number: 0, lane: 0, stats: PortStats::default() }]);
         let Wiring { control, reports, cores: seeds, served } =
@@ -218,8 +225,15 @@ impl World {
             let message = format!("port {} is all that a simulation has", self.config().ports[0].label());
             return Err(Error::at(crate::Place::Port(0), message));
         }
-        let open = &mut |namespace: &NamespaceConfig, read_only| self.bays.open(namespace, read_only);
+        let open = &mut |namespace: &NamespaceConfig, read_only| self.bays.open(namespace, read_only, None);
         self.inventory.apply(config, open, |change| self.control.change(self.now, *change))
+    }
+
+    /// What `shunt drive accept-loss` asks for.
+    pub fn accept_loss(&mut self, serial: &str) -> Result<bool, Error> {
+        let (reply, answer) = mpsc::channel();
+        self.control.accept_loss(self.now, serial.into(), reply);
+        answer.try_recv().expect("a simulation saves on the spot")
     }
 
     /// Closes the devices that changes have let go of, and returns whether every change has finished.

@@ -2,6 +2,7 @@
 //!
 //! Hosts know a disk by its NSID and UUID. So a known NSID never comes to point at other data unasked.
 
+mod drives;
 mod format;
 mod replace;
 mod reservations;
@@ -16,6 +17,7 @@ use fastrand::Rng;
 use shunt_fabric::target::Reservation;
 use uuid::Uuid;
 
+use drives::Drives;
 use format::{Namespace, Remembered, Subsystem};
 use reservations::Reservations;
 pub(crate) use store::{FolderStore, MemoryStore, Store};
@@ -67,10 +69,12 @@ pub(crate) struct State {
     /// The subsystem and NSID that each UUID is served under.
     served: BTreeMap<Uuid, (String, u32)>,
     pub reservations: Reservations,
+    drives: Drives,
+    saved_drives: Option<Drives>,
 }
 
 /// The identities as they were at some time.
-pub(crate) struct Checkpoint(BTreeMap<String, Subsystem>, BTreeMap<Uuid, (String, u32)>);
+pub(crate) struct Checkpoint(BTreeMap<String, Subsystem>, BTreeMap<Uuid, (String, u32)>, Drives);
 
 impl State {
     /// New identities come from `rng`, so outside a simulation the operating system should seed it.
@@ -81,7 +85,18 @@ impl State {
             controller_cursor: rng.u16(1..=MAX_CONTROLLER_ID),
             subsystems: BTreeMap::new(),
         });
-        Ok(Self { store, rng, remembered, saved, served: BTreeMap::new(), reservations })
+        let drives = Drives::load(&*store)?;
+        let saved_drives = Some(drives.clone());
+        Ok(Self {
+            store,
+            rng,
+            remembered,
+            saved,
+            served: BTreeMap::new(),
+            reservations,
+            drives,
+            saved_drives,
+        })
     }
 
     /// Gives a subsystem and all of its namespaces their identities, which must be saved before a host sees
@@ -148,11 +163,12 @@ impl State {
     }
 
     pub fn checkpoint(&self) -> Checkpoint {
-        Checkpoint(self.remembered.subsystems.clone(), self.served.clone())
+        Checkpoint(self.remembered.subsystems.clone(), self.served.clone(), self.drives.clone())
     }
 
-    pub fn go_back_to(&mut self, Checkpoint(subsystems, served): Checkpoint) {
+    pub fn go_back_to(&mut self, Checkpoint(subsystems, served, drives): Checkpoint) {
         (self.remembered.subsystems, self.served) = (subsystems, served);
+        self.drives.go_back_to(drives);
     }
 
     /// Where the next run starts to number its controllers. At first it is random, in 1..=0xffef.
@@ -172,7 +188,7 @@ impl State {
             self.store.save(FILE_NAME, &format::encode(&self.remembered))?;
             self.saved = Some(self.remembered.clone());
         }
-        Ok(())
+        self.save_drives()
     }
 
     /// Makes the changes durable together. After a failure the old reservations stand.

@@ -154,6 +154,7 @@ fn on_a_dead_drive_each_of_them_fails_for_good() {
         let host = rig.host();
         let io = rig.connect(&host).io;
         drive.inject(Fault::Removed);
+        rig.wait(31 * shunt_netstack::SECOND);
         let (pair, broken) =
             (submit_pair(&mut rig, io, 0, &zeros(1), &zeros(1)), Status::INTERNAL_ERROR.dnr());
         assert_eq!(pair.map(|half| rig.answer(io, half).status), [broken, Status::ABORTED_FAILED_FUSED]);

@@ -137,12 +137,16 @@ fn a_drives_error_reaches_its_command_the_logs_and_the_counts() {
 
 #[test]
 fn a_dead_drive_fails_every_command_for_good_and_spares_the_other_namespace() {
-    for fault in [Fault::Removed, Fault::Fatal] {
+    // The second does not come back from its reset.
+    for fault in [Fault::Removed, Fault::FrozenStatus] {
         let drives = [drive(Addressing::DwordSgl), drive(Addressing::DwordSgl)];
         let mut rig = Rig::new(1, drives.iter().map(Arc::clone).map(Storage::Drive).collect());
         let host = rig.host();
         let io = rig.connect(&host).io;
         drives[1].inject(fault);
+        drives[1].hang_command(0, shunt_nvme_pcie::sim::Cure::Reset);
+        assert!(!rig.status(io, command::flush(2), &[]).has_dnr());
+        rig.wait(31 * SECOND);
         // More than there are frames for.
         for _ in 0..60 {
             rig[io].submit(command::write(2, 0, 256, 9, false), &zeros(256));

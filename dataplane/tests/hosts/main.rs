@@ -4,6 +4,7 @@ mod bad_input;
 mod changes;
 mod commands;
 mod data;
+mod failing_drives;
 mod fencing;
 mod fused;
 mod fuzz;

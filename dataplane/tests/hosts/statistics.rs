@@ -114,7 +114,8 @@ fn a_drive_has_its_health_and_its_failure_is_an_event() {
     );
     assert_eq!(drives[0].health.unwrap().available_spare_threshold, 10);
 
-    drive.inject(Fault::Fatal);
+    drive.pull();
+    rig.wait(31 * SECOND);
     assert!(!rig.status(io, command::read(2, 0, 8, 9), &[]).is_success());
     rig.world.snapshot();
     let snapshot = rig.world.snapshot();

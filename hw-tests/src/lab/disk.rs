@@ -30,6 +30,11 @@ impl Disk {
         disks
     }
 
+    /// The block device of this name, which writes to `beneath`.
+    pub fn stacked_on(beneath: &Self, name: &str) -> Self {
+        Self { folder: Path::new("/sys/block").join(name), nsid: beneath.nsid }
+    }
+
     pub fn path(&self) -> PathBuf {
         Path::new("/dev").join(sysfs::name(&self.folder))
     }

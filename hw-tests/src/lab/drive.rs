@@ -3,6 +3,7 @@
 use std::fs::{self, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use nix::fcntl::OFlag;
@@ -10,7 +11,7 @@ use nix::fcntl::OFlag;
 use super::disk::Disk;
 use super::host::nvme_json;
 use super::sysfs;
-use crate::process::{STEP_LIMIT, wait_for};
+use crate::process::{STEP_LIMIT, capture, wait_for};
 
 const KERNEL_DRIVER: &str = "nvme";
 const VFIO_DRIVER: &str = "vfio-pci";
@@ -68,6 +69,12 @@ impl Drive {
         })
     }
 
+    /// Has the kernel remove the drive, which waits until whoever has it open lets go.
+    pub fn unplug(&self) -> Result<Absence<'_>> {
+        capture(Command::new("sh").args(["-c", "echo 1 >remove"]).current_dir(&self.device))?.success()?;
+        Ok(Absence(self))
+    }
+
     fn bind(&self, driver: &str) -> Result<()> {
         match driver_of(&self.device) {
             Some(current) if current == driver => return Ok(()),
@@ -84,6 +91,18 @@ impl Drive {
 impl Drop for Drive {
     fn drop(&mut self) {
         if let Some(Err(error)) = self.original_driver.as_ref().map(|driver| self.bind(driver)) {
+            eprintln!("{error:#}");
+        }
+    }
+}
+
+/// Dropping it brings the drive back, on the kernel's driver.
+pub struct Absence<'a>(&'a Drive);
+
+impl Drop for Absence<'_> {
+    fn drop(&mut self) {
+        let rescanned = fs::write("/sys/bus/pci/rescan", "1").context("cannot rescan the PCI bus");
+        if let Err(error) = rescanned.and_then(|()| self.0.kernel_disks()) {
             eprintln!("{error:#}");
         }
     }

@@ -8,6 +8,7 @@ mod changes;
 mod commands;
 mod copy_and_compare;
 mod discovery;
+mod failing_drives;
 mod fio;
 mod fio_engine;
 mod logs;
@@ -71,6 +72,7 @@ const MODULES: &[(&str, &[Case])] = &[
     ("fio_engine", fio_engine::CASES),
     ("own_host", own_host::CASES),
     ("persistence", persistence::CASES),
+    ("failing_drives", failing_drives::CASES),
     ("seeing", seeing::CASES),
     ("zero_copy", zero_copy::CASES),
 ];

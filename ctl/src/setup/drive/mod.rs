@@ -3,6 +3,7 @@
 mod contents;
 mod machine;
 mod moves;
+mod replace;
 #[cfg(test)]
 mod tests;
 mod users;
@@ -47,6 +48,22 @@ pub enum DriveCommand {
         #[arg(long)]
         json: bool,
     },
+    /// Serve a new drive in place of one that has failed, under a new NSID and UUID
+    Replace {
+        /// The failed drive's serial number, or its PCI address in the file
+        old: String,
+        /// A serial number, a PCI address or a name such as nvme0n1 [default: the drive in the same slot]
+        new: Option<String>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Let flushes succeed again on a drive that may have lost unflushed writes
+    AcceptLoss {
+        /// The drive's serial number
+        serial: String,
+        #[command(flatten)]
+        common: Common,
+    },
 }
 
 impl DriveCommand {
@@ -60,6 +77,12 @@ impl DriveCommand {
                     false => moves::attach(&machine, &RunningKernel, drives)?,
                 };
                 (lines, common.json)
+            }
+            Self::Replace { old, new, common } => {
+                return replace::replace(&machine, &RunningKernel, old, new.as_deref(), common);
+            }
+            Self::AcceptLoss { serial, common } => {
+                return replace::accept_loss(serial, common.file.config.as_deref(), common.json);
             }
             Self::Detach { drives, json } => (moves::detach(&machine, &RunningKernel, drives)?, *json),
         };
@@ -87,12 +110,19 @@ fn attach_configured(machine: &Machine, kernel: &dyn Kernel, file: &Path) -> Res
     let (mut names, mut lines) = (Vec::new(), Vec::new());
     for namespace in subsystems.into_iter().flat_map(|own| own.namespaces) {
         let BackendConfig::Nvme { drive, .. } = namespace.backend else { continue };
-        match drive {
-            config::Drive::Pci(address) => names.push(address.to_string()),
+        let name = match drive {
+            config::Drive::Pci(address) => address.to_string(),
             config::Drive::Serial(serial) if may_be_on_vfio(&serial) => {
                 lines.push(format!("the kernel does not have {serial}: shunt will look for it on VFIO"));
+                continue;
             }
-            config::Drive::Serial(serial) => names.push(serial),
+            config::Drive::Serial(serial) => serial,
+        };
+        // Nor must one that is missing: `serve` waits for it if hosts know it, and otherwise names it.
+        if drives.iter().any(|drive| drive.address == name || drive.serial.as_ref() == Some(&name)) {
+            names.push(name);
+        } else {
+            lines.push(format!("drive {name} is missing"));
         }
     }
     if !names.is_empty() {

@@ -217,7 +217,40 @@ fn only_a_drive_that_is_seen_to_be_blank_has_no_owner() {
 }
 
 #[test]
-fn a_files_drive_that_another_tool_has_bound_does_not_stop_the_rest() {
+fn only_a_drive_that_is_not_serving_is_replaced_and_only_by_another() {
+    use shunt_dataplane::stats::{DriveCondition, DriveState, DriveStats};
+    let fake = Fake::new();
+    let head =
+        "[[port]]\ntransport = \"kernel\"\naddress = \"::1\"\n[[subsystem]]\nnqn = \"nqn.2026-12.a:b\"";
+    let choose = |key: &str, serial: &str, state, old, new| {
+        let text = format!("{head}\n[[subsystem.namespace]]\nbackend = \"nvme\"\n{key}\n");
+        let config = Settings::parse(&fake.at("shunt.toml"), &text).unwrap().target;
+        let (subsystem, condition) =
+            ("nqn.2026-12.a:b".into(), DriveCondition { state, ..Default::default() });
+        let served =
+            [DriveStats { subsystem, nsid: 1, serial: serial.into(), condition, ..Default::default() }];
+        let chosen = super::replace::choose(&fake.machine(), &config, &served, old, new);
+        chosen.map(|(_, _, drive)| drive).map_err(|error| error.to_string())
+    };
+    let (slot, named) = ("pci = \"1:00.0\"", "serial = \"S0\"");
+    assert_eq!(choose(slot, "S0", DriveState::Refused, "S0", None), Ok(Drive::Pci(A.parse().unwrap())));
+    assert_eq!(choose(slot, "S0", DriveState::Failed, A, Some("S2")), Ok(Drive::Pci(B.parse().unwrap())));
+    assert_eq!(
+        choose(named, "S0", DriveState::Failed, "S0", Some("nvme2n1")),
+        Ok(Drive::Serial("S2".into()))
+    );
+    for (refusal, cause) in [
+        (choose(slot, "S0", DriveState::Serving, A, Some("S2")), "is serving"),
+        (choose(slot, "S1", DriveState::Failed, A, None), "is the drive that hosts know"),
+        (choose(named, "S0", DriveState::Failed, "S0", None), "name the new drive too"),
+        (choose(named, "S0", DriveState::Failed, "S7", None), "no namespace is on"),
+    ] {
+        assert!(refusal.as_ref().unwrap_err().contains(cause), "{refusal:?}");
+    }
+}
+
+#[test]
+fn a_files_drive_that_is_missing_or_that_another_tool_has_bound_does_not_stop_the_rest() {
     let fake = Fake::new();
     let entry = |serial| format!("[[subsystem.namespace]]\nbackend = \"nvme\"\nserial = \"{serial}\"\n");
     let head =
@@ -225,7 +258,8 @@ fn a_files_drive_that_another_tool_has_bound_does_not_stop_the_rest() {
     fake.put("shunt.toml", &format!("{head}\n{}{}", entry("S1"), entry("S2")));
     let attach = || super::attach_configured(&fake.machine(), &fake, &fake.at("shunt.toml"));
     fs::remove_dir_all(fake.machine().device(A).join("nvme")).unwrap();
-    assert!(attach().unwrap_err().to_string().contains("no NVMe drive is known as \"S1\""));
+    assert_eq!(attach().unwrap()[0], "drive S1 is missing");
+    assert_eq!(fake.drivers(), ["nvme", "vfio-pci"]);
     fake.bind(A, "vfio-pci");
     attach().unwrap();
     assert_eq!(fake.drivers(), ["vfio-pci", "vfio-pci"]);

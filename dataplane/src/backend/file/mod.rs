@@ -34,6 +34,7 @@ pub(super) fn open(
             blocks: disk.blocks,
             volatile_cache: true,
             identity: disk.identity(),
+            label: None,
             description: disk.describe(),
         },
         backends: urings.into_iter().map(seed).collect::<Result<_, _>>()?,

@@ -1,59 +1,77 @@
-//! A drive's admin queue, which no data core touches.
+//! The way to a drive's warden and admin queue, which no data core touches.
 
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError, Weak};
 use std::task::Poll;
 use std::time::Duration;
 
-use shunt_netstack::Nanos;
-use shunt_nvme_pcie::{Controller, Namespace};
+use shunt_netstack::{MILLISECOND, Nanos};
 use shunt_nvme_spec::log::Health;
 
-use crate::backend::{Label, Size, Upkeep};
+use super::cache::Cache;
+use super::warden::Warden;
+use crate::backend::{Finding, Label, Size, Upkeep};
 use crate::step;
 
 pub(super) struct Admin {
     /// None once the drive is shut down.
-    controller: Mutex<Option<Controller>>,
-    /// As it was at first.
-    namespace: Namespace,
+    warden: Mutex<Option<Warden>>,
     name: String,
     label: Label,
+    cache: Arc<Cache>,
 }
 
 const CLOSED: &str = "the drive has been shut down";
+/// For a warden that a change is using.
+const WHILE_TAKEN: Nanos = 20 * MILLISECOND;
 
 impl Admin {
-    pub fn new(controller: Controller, namespace: Namespace, name: String) -> Self {
-        let drive = controller.info();
-        let label = Label { model: drive.model.clone(), serial: drive.serial.clone() };
-        Self { controller: Mutex::new(Some(controller)), namespace, name, label }
+    pub fn new(warden: Warden, name: String) -> Self {
+        Self {
+            label: warden.known.label.clone(),
+            cache: Arc::clone(&warden.cache),
+            warden: Mutex::new(Some(warden)),
+            name,
+        }
     }
 
-    fn lock(&self) -> MutexGuard<'_, Option<Controller>> {
-        self.controller.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, Option<Warden>> {
+        self.warden.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn try_lock(&self) -> Option<MutexGuard<'_, Option<Warden>>> {
+        match self.warden.try_lock() {
+            Ok(warden) => Some(warden),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 
     pub fn shut_down(&self) -> Result<(), String> {
-        let controller = self.lock().take();
-        controller.map_or(Ok(()), Controller::shut_down).map_err(|error| format!("{}: {error}", self.name))
+        let warden = self.lock().take();
+        warden.map_or(Ok(()), Warden::shut_down).map_err(|error| format!("{}: {error}", self.name))
     }
 
     fn measure(&self, size: Option<u64>) -> Result<Size, String> {
-        let mut controller = self.lock();
-        let controller = controller.as_mut().ok_or(CLOSED)?;
+        let mut warden = self.lock();
+        let warden = warden.as_mut().ok_or(CLOSED)?;
+        let Poll::Ready(controller) = warden.controller() else {
+            return Err("it is busy with a late command".into());
+        };
+        let controller = controller?;
         let found = loop {
-            match controller.poll_namespace(self.namespace.id, step::now()) {
+            match controller.poll_namespace(self.label.nsid, step::now()) {
                 Ok(Some(found)) => break found,
                 Ok(None) => std::thread::sleep(Duration::from_micros(200)),
                 Err(error) => return Err(error.to_string()),
             }
         };
         let bytes = found.blocks * u64::from(found.block_size());
-        if found.block_size() != self.namespace.block_size() {
+        if found.block_size() != warden.known.block_size {
             Err("it has been formatted with other blocks: remove the namespace, and add it again".into())
         } else if size.is_some_and(|size| size != bytes) {
             Err(format!("it holds {bytes} bytes, and only the drive can change that: give no size"))
         } else {
+            warden.known.blocks = warden.known.blocks.max(found.blocks);
             Ok(Size::of(found.blocks))
         }
     }
@@ -72,15 +90,28 @@ impl Upkeep for Weak<Admin> {
 
     fn poll_health(&self, now: Nanos) -> Poll<Result<Option<Health>, String>> {
         let Some(admin) = self.upgrade() else { return Poll::Ready(Ok(None)) };
-        let mut controller = match admin.controller.try_lock() {
-            Ok(controller) => controller,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return Poll::Pending,
+        let Some(mut warden) = admin.try_lock() else { return Poll::Pending };
+        // A drive that is not serving is asked again once it is.
+        let Ok(controller) =
+            std::task::ready!(warden.as_mut().map_or(Poll::Ready(Err(CLOSED.into())), Warden::controller))
+        else {
+            return Poll::Ready(Ok(None));
         };
-        match controller.as_mut().map(|controller| controller.poll_health(now)) {
-            None => Poll::Ready(Ok(None)),
-            Some(Ok(None)) => Poll::Pending,
-            Some(health) => Poll::Ready(health.map_err(|error| format!("{}: {error}", admin.name))),
+        match controller.poll_health(now) {
+            Ok(None) => Poll::Pending,
+            health => Poll::Ready(health.map_err(|error| format!("{}: {error}", admin.name))),
+        }
+    }
+
+    fn tend(&self, now: Nanos, grace: Nanos, findings: &mut Vec<Finding>) -> Option<Nanos> {
+        let admin = self.upgrade()?;
+        let Some(mut warden) = admin.try_lock() else { return Some(now + WHILE_TAKEN) };
+        Some(warden.as_mut()?.step(now, grace, findings))
+    }
+
+    fn set_lost_writes(&self, has_lost: bool) {
+        if let Some(admin) = self.upgrade() {
+            admin.cache.set_lost_writes(has_lost);
         }
     }
 }

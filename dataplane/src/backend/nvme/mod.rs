@@ -1,107 +1,143 @@
 //! A namespace on a drive of the VFIO driver.
 
 mod admin;
+mod bay;
+mod cache;
+mod known;
+mod lease;
 mod queue;
+mod warden;
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use shunt_netstack::Region;
 use shunt_nvme_pcie::{Addressing, Controller, Mapping, Namespace, OpenError, Queues, Sysfs, Vfio};
 
 use self::admin::Admin;
+#[cfg(feature = "sim")]
+pub(super) use self::bay::Found;
+use self::bay::VfioBay;
+pub(super) use self::bay::{Absence, Bay};
+pub(crate) use self::known::KnownDrive;
+pub(crate) use self::lease::Lease;
 use self::queue::Queue;
+use self::warden::Warden;
 use super::{BackendSeed, Device, DeviceInfo};
 use crate::config::Drive;
 
 /// The one address space of all drives.
 #[derive(Default)]
 pub(super) struct Drives {
-    vfio: Vfio,
+    vfio: Arc<Mutex<Vfio>>,
     /// Shared with every open drive.
-    regions: Arc<Mutex<Vec<MappedRegion>>>,
+    regions: Regions,
 }
 
-/// The mapping is first, and so goes before its memory.
-type MappedRegion = (Mapping, Arc<Region>);
+/// Each mapping is first, and so goes before its memory.
+type Regions = Arc<Mutex<Vec<(Mapping, Arc<Region>)>>>;
+
+/// What a namespace asks of its drive.
+pub(super) struct Wanted<'a> {
+    pub queues: Queues,
+    pub nsid: Option<u32>,
+    pub block_size: Option<u32>,
+    pub read_only: bool,
+    /// What hosts know it to be. With this, a drive that is missing or is another is waited for.
+    pub known: Option<&'a KnownDrive>,
+}
+
+impl Wanted<'_> {
+    pub fn on_cores(cores: usize) -> Self {
+        let queues = Queues::for_cores(cores.try_into().unwrap_or(u16::MAX));
+        Self { queues, nsid: None, block_size: None, read_only: false, known: None }
+    }
+}
 
 impl Drives {
-    pub fn open(
-        &mut self,
-        drive: &Drive,
-        sgl: bool,
-        nsid: Option<u32>,
-        block_size: Option<u32>,
-        read_only: bool,
-        cores: usize,
-    ) -> Result<Device, String> {
-        let address = match drive {
-            Drive::Pci(address) => *address,
-            Drive::Serial(serial) => self.vfio.find(serial).map_err(|error| error.to_string())?,
+    pub fn open(&mut self, drive: &Drive, wanted: &Wanted) -> Result<Device, String> {
+        let bay = Box::new(VfioBay::new(drive.clone(), Arc::clone(&self.vfio), Arc::clone(&self.regions)));
+        let opened = {
+            let vfio = &mut *self.vfio();
+            bay::locate(vfio, drive).and_then(|address| Ok((address, vfio.open(address, wanted.queues)?)))
         };
-        let controller =
-            self.vfio.open(address, Queues { sgl, ..queues(cores) }).map_err(|error| error.to_string())?;
-        let device = device(controller, format!("drive {address}"), nsid, block_size, read_only)?;
-        let (shut_down, regions) = (device.close, self.regions.clone());
-        let close = Box::new(move || {
-            let _mapped_until_the_drive_stops = regions;
-            shut_down()
-        });
-        Ok(Device { close, ..device })
+        match (opened, wanted.known) {
+            (Ok((address, controller)), _) => device(controller, format!("drive {address}"), wanted, bay),
+            (Err(error), Some(known)) if error.is_outage() => Ok(awaited(known, error.into(), wanted, bay)),
+            (Err(error), _) => Err(error.to_string()),
+        }
     }
 
     #[allow(unsafe_code)]
     pub fn map_region(&mut self, region: &Arc<Region>) -> Result<(), String> {
         // SAFETY: the region is kept for as long as the mapping, and a `Queue` holds the frames of every
         // command until the drive has let go of them.
-        let mapping = unsafe { self.vfio.map(region.iova(), region.as_ptr(), region.size()) };
+        let mapping = unsafe { self.vfio().map(region.iova(), region.as_ptr(), region.size()) };
         let mapping = mapping.map_err(|error| error.to_string())?;
         self.regions.lock().unwrap_or_else(PoisonError::into_inner).push((mapping, region.clone()));
         Ok(())
     }
-}
 
-pub(super) fn queues(cores: usize) -> Queues {
-    Queues::for_cores(cores.try_into().unwrap_or(u16::MAX))
+    fn vfio(&self) -> MutexGuard<'_, Vfio> {
+        self.vfio.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 /// Serves one namespace of a running drive, by default its first.
 pub(super) fn device(
-    mut controller: Controller,
+    controller: Controller,
     name: String,
-    nsid: Option<u32>,
-    block_size: Option<u32>,
-    read_only: bool,
+    wanted: &Wanted,
+    bay: Box<dyn Bay>,
 ) -> Result<Device, String> {
-    let namespace = match choose_namespace(&controller, nsid, block_size, read_only) {
+    // In both cases the refusal says more than a failure to shut down would.
+    if let Some(known) = wanted.known
+        && let Err(difference) = known.clone().recognise(&controller)
+    {
+        let _ = controller.shut_down();
+        return Ok(awaited(known, Absence::Stranger(difference), wanted, bay));
+    }
+    let namespace = match choose_namespace(&controller, wanted.nsid, wanted.block_size, wanted.read_only) {
         Ok(namespace) => namespace,
         Err(refusal) => {
-            // The refusal says more than a failure to shut down would.
             let _ = controller.shut_down();
             return Err(format!("{name}: {refusal}"));
         }
     };
-    let drive = controller.info().clone();
-    let identity = format!("{} {}, namespace {}", drive.model, drive.serial, namespace.id);
+    let (drive, known) = (controller.info(), KnownDrive::of(&controller, &namespace));
     let pointers = match drive.addressing {
         Addressing::Prp => "PRPs only",
         Addressing::DwordSgl => "dword-aligned SGLs",
         Addressing::ByteSgl => "SGLs",
     };
-    let info = DeviceInfo {
-        block_size: namespace.block_size(),
-        blocks: namespace.blocks,
-        volatile_cache: drive.volatile_cache,
-        description: format!("{name} ({identity}), {pointers}"),
-        identity,
+    let info = known.info(drive.volatile_cache, format!("{name} ({}), {pointers}", known.label.identity()));
+    let mut warden = Warden::new(known, wanted.queues, bay);
+    let leases = warden.serve(controller)?;
+    Ok(assemble(warden, leases.into_iter().map(Some), info, name))
+}
+
+/// A namespace as hosts know it, whose drive is not there.
+pub(super) fn awaited(known: &KnownDrive, absence: Absence, wanted: &Wanted, bay: Box<dyn Bay>) -> Device {
+    let name = format!("drive {}", known.label.serial);
+    let info = known.info(true, format!("{}, which is not there", known.label.identity()));
+    let mut warden = Warden::new(known.clone(), wanted.queues, bay);
+    warden.note_absence(absence);
+    assemble(warden, (0..wanted.queues.pairs).map(|_| None), info, name)
+}
+
+fn assemble(
+    warden: Warden,
+    leases: impl Iterator<Item = Option<Lease>>,
+    info: DeviceInfo,
+    name: String,
+) -> Device {
+    let seed = |lease| -> BackendSeed {
+        let (cache, name) = (Arc::clone(&warden.cache), name.clone());
+        Box::new(move || Box::new(Queue::new(lease, cache, name)))
     };
-    let seed = |pair| -> BackendSeed {
-        let (drive, name) = (drive.clone(), name.clone());
-        Box::new(move || Box::new(Queue::new(pair, &drive, namespace, name)))
-    };
-    let backends = controller.take_queues().into_iter().map(seed).collect();
-    let admin = Arc::new(Admin::new(controller, namespace, name));
+    let backends = leases.map(seed).collect();
+    let admin = Arc::new(Admin::new(warden, name));
     let upkeep = Arc::new(Arc::downgrade(&admin));
-    Ok(Device { info, backends, upkeep, close: Box::new(move || admin.shut_down()) })
+    Device { info, backends, upkeep, close: Box::new(move || admin.shut_down()) }
 }
 
 fn choose_namespace(

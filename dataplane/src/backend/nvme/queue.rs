@@ -1,83 +1,84 @@
 //! One core's queue pair. The drive is pointed at the frames themselves, so nothing is copied.
 
 use std::mem;
+use std::sync::Arc;
 
 use shunt_netstack::{Buf, Nanos, SECOND};
-use shunt_nvme_pcie::{Addressing, DriveInfo, Namespace, Op, QueuePair, Refusal};
+use shunt_nvme_pcie::{DriveInfo, Op, Refusal};
 use shunt_nvme_spec::Status;
 use shunt_nvme_spec::nvm::CopyRange;
 use zerocopy::FromBytes;
 
+use super::cache::Cache;
+use super::lease::Lease;
 use crate::backend::complaints::Complaints;
-use crate::backend::{Abilities, Backend, Finished, MAX_PIECES, Request, Shape, Size, Started};
+use crate::backend::{
+    Abilities, Backend, Finished, MAX_PIECES, Request, Shape, Size, Started, TRY_LATER, Turn,
+};
 
 const POLL_BUDGET: usize = 64;
 const WATCH_INTERVAL: Nanos = SECOND;
-const STALL: Nanos = 10 * SECOND;
 /// Final, as a host would otherwise retry for ever.
 const BROKEN: Status = Status::INTERNAL_ERROR.dnr();
+
+/// What a request's success means for the drive's cache: one of these, or the era that a flush ends.
+type Effect = u64;
+const NO_EFFECT: Effect = 0;
+const DIRTIES: Effect = u64::MAX;
 
 // Together they promise that an idle queue takes any request.
 const _: () = assert!(MAX_PIECES <= shunt_nvme_pcie::MAX_PIECES);
 const _: () = assert!(shunt_fabric::limits::MAX_TRANSFER <= shunt_nvme_pcie::MAX_TRANSFER);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Health {
-    Working,
-    Stalled,
-    /// Every request fails.
-    Dead,
-}
-
 pub(super) struct Queue {
-    pair: QueuePair,
-    namespace: Namespace,
+    /// None while the drive is not serving.
+    lease: Option<Lease>,
+    /// What requests end with then.
+    outage: Status,
+    /// These two are those of the last lease. Every drive takes pages.
     shape: Shape,
-    volatile_cache: bool,
-    deallocate: bool,
     abilities: Abilities,
     in_flight: InFlight,
-    health: Health,
+    cache: Arc<Cache>,
     next_watch: Nanos,
     complaints: Complaints,
 }
 
 impl Queue {
-    pub fn new(pair: QueuePair, drive: &DriveInfo, namespace: Namespace, name: String) -> Self {
-        Self {
-            in_flight: InFlight::new(pair.depth()),
-            pair,
-            namespace,
-            shape: match drive.addressing {
-                Addressing::Prp => Shape::Pages,
-                Addressing::DwordSgl => Shape::Aligned(4),
-                Addressing::ByteSgl => Shape::Aligned(1),
-            },
-            volatile_cache: drive.volatile_cache,
-            deallocate: drive.deallocate,
-            abilities: Abilities {
-                compare: drive.compare,
-                verify: drive.verify,
-                copy: drive.copy && namespace.max_copy > 0,
-                long_zeroes: true,
-            },
-            health: Health::Working,
+    pub fn new(lease: Option<Lease>, cache: Arc<Cache>, name: String) -> Self {
+        let mut queue = Self {
+            lease: None,
+            outage: TRY_LATER,
+            shape: Shape::Pages,
+            abilities: Abilities { long_zeroes: true, ..Abilities::default() },
+            in_flight: InFlight::default(),
+            cache,
             next_watch: 0,
             complaints: Complaints::new(name),
-        }
+        };
+        lease.into_iter().for_each(|lease| queue.serve(lease));
+        queue
+    }
+
+    fn serve(&mut self, lease: Lease) {
+        (self.shape, self.abilities) = (lease.shape(), lease.abilities());
+        self.in_flight.make_room(lease.pair.depth());
+        (self.lease, self.outage) = (Some(lease), TRY_LATER);
     }
 
     #[inline(always)]
-    fn send(&mut self, now: Nanos, token: u64, op: Op, data: &mut Vec<Buf>) -> Started {
-        let Some(slot) = self.in_flight.vacant() else { return Started::Busy };
+    fn send(&mut self, now: Nanos, token: u64, op: Op, effect: Effect, data: &mut Vec<Buf>) -> Started {
+        let (Some(lease), Some(slot)) = (&mut self.lease, self.in_flight.vacant()) else {
+            return Started::Busy;
+        };
         if let Op::Read { .. } = op {
             // The drive will write here: this checks that nobody else looks, and forgets any checksum.
             data.iter_mut().for_each(|piece| _ = piece.bytes_mut());
         }
         let pieces = data.iter().map(|piece| (piece.iova(), piece.len() as u32));
-        match self.pair.submit(slot, &self.namespace, op, pieces) {
+        match lease.pair.submit(slot, &lease.namespace, op, pieces) {
             Ok(()) => {
-                self.in_flight.fill_vacant(token, mem::take(data));
+                self.in_flight.fill_vacant(Slot { token, effect, data: mem::take(data) });
                 Started::InFlight
             }
             Err(Refusal::Full) => Started::Busy,
@@ -90,49 +91,42 @@ impl Queue {
 
     #[inline(never)]
     fn start_other(&mut self, now: Nanos, token: u64, request: Request, data: &mut Vec<Buf>) -> Started {
-        self.op(request, data).map_or(Started::Done(Status::SUCCESS), |op| self.send(now, token, op, data))
-    }
-
-    /// `None` if there is nothing for the drive to do.
-    fn op(&self, request: Request, data: &[Buf]) -> Option<Op> {
-        let cache = self.volatile_cache;
-        match request {
-            Request::Read { .. } | Request::Write { .. } => unreachable!("those go the short way"),
-            Request::Compare { lba, blocks, fua } => Some(Op::Compare { lba, blocks, fua: fua && cache }),
-            Request::Verify { lba, blocks, fua } => Some(Op::Verify { lba, blocks, fua: fua && cache }),
-            Request::Copy { lba, blocks, fua } => {
-                let source = CopyRange::ref_from_bytes(&data[0]).expect("a copy's data is its source");
-                Some(Op::Copy { from: source.slba.get(), to: lba, blocks, fua: fua && cache })
-            }
-            Request::WriteZeroes { lba, blocks, deallocate, fua } => {
-                Some(Op::WriteZeroes { lba, blocks, deallocate, fua: fua && cache })
-            }
-            Request::Deallocate { lba, blocks } => {
-                (self.deallocate && blocks > 0).then_some(Op::Deallocate { lba, blocks })
-            }
-            Request::Flush => cache.then_some(Op::Flush),
+        let Some(Lease { drive, .. }) = &self.lease else { return Started::Done(self.outage) };
+        if request == Request::Flush && self.cache.has_lost_writes() {
+            return Started::Done(Status::WRITE_FAULT.dnr());
         }
-    }
-
-    /// A drive that has failed or is gone completes nothing, so a late command is the cue to ask.
-    #[cold]
-    fn watch(&mut self, now: Nanos, finished: &mut Vec<Finished>) {
-        self.next_watch = now + WATCH_INTERVAL;
-        let age = self.pair.oldest_age(now);
-        if age < WATCH_INTERVAL {
-            self.health = Health::Working;
-        } else if let Err(failure) = self.pair.health() {
-            match self.pair.abandon(BROKEN, |slot, status| finished.push(self.in_flight.end(slot, status))) {
-                Ok(()) => {
-                    self.health = Health::Dead;
-                    self.complaints.always(format_args!("{failure}; all I/O fails until shunt is restarted"));
-                }
-                Err(error) => self.complaints.limited(now, format_args!("{failure}; {error}")),
+        let Some(op) = other_op(drive, request, data) else { return Started::Done(Status::SUCCESS) };
+        let effect = match op {
+            Op::Flush => self.cache.begin_flush(),
+            Op::WriteZeroes { fua: false, .. } | Op::Copy { fua: false, .. } | Op::Deallocate { .. }
+                if drive.volatile_cache =>
+            {
+                DIRTIES
             }
-        } else if age >= STALL && self.health == Health::Working {
-            self.health = Health::Stalled;
-            self.complaints.always(format_args!("a command has waited {} s for the drive", age / SECOND));
+            _ => NO_EFFECT,
+        };
+        self.send(now, token, op, effect, data)
+    }
+}
+
+/// `None` if there is nothing for the drive to do.
+fn other_op(drive: &DriveInfo, request: Request, data: &[Buf]) -> Option<Op> {
+    let cache = drive.volatile_cache;
+    match request {
+        Request::Read { .. } | Request::Write { .. } => unreachable!("those go the short way"),
+        Request::Compare { lba, blocks, fua } => Some(Op::Compare { lba, blocks, fua: fua && cache }),
+        Request::Verify { lba, blocks, fua } => Some(Op::Verify { lba, blocks, fua: fua && cache }),
+        Request::Copy { lba, blocks, fua } => {
+            let source = CopyRange::ref_from_bytes(&data[0]).expect("a copy's data is its source");
+            Some(Op::Copy { from: source.slba.get(), to: lba, blocks, fua: fua && cache })
         }
+        Request::WriteZeroes { lba, blocks, deallocate, fua } => {
+            Some(Op::WriteZeroes { lba, blocks, deallocate, fua: fua && cache })
+        }
+        Request::Deallocate { lba, blocks } => {
+            (drive.deallocate && blocks > 0).then_some(Op::Deallocate { lba, blocks })
+        }
+        Request::Flush => cache.then_some(Op::Flush),
     }
 }
 
@@ -146,47 +140,68 @@ impl Backend for Queue {
     }
 
     fn start(&mut self, now: Nanos, token: u64, request: Request, data: &mut Vec<Buf>) -> Started {
-        if self.health == Health::Dead {
-            return Started::Done(BROKEN);
-        }
-        let op = match request {
-            Request::Read { lba, blocks, fua } => Op::Read { lba, blocks, fua: fua && self.volatile_cache },
-            Request::Write { lba, blocks, fua } => Op::Write { lba, blocks, fua: fua && self.volatile_cache },
+        let Some(lease) = &self.lease else { return Started::Done(self.outage) };
+        let cache = lease.drive.volatile_cache;
+        let (op, effect) = match request {
+            Request::Read { lba, blocks, fua } => (Op::Read { lba, blocks, fua: fua && cache }, NO_EFFECT),
+            Request::Write { lba, blocks, fua } => (
+                Op::Write { lba, blocks, fua: fua && cache },
+                if cache && !fua { DIRTIES } else { NO_EFFECT },
+            ),
             _ => return self.start_other(now, token, request, data),
         };
-        self.send(now, token, op, data)
+        self.send(now, token, op, effect, data)
     }
 
     fn submit(&mut self) {
-        if self.health != Health::Dead {
-            self.pair.kick();
+        if let Some(lease) = &mut self.lease {
+            lease.pair.kick();
         }
     }
 
     fn poll(&mut self, now: Nanos, finished: &mut Vec<Finished>) {
-        if self.pair.is_idle() {
-            return;
-        }
-        self.pair.poll(POLL_BUDGET, |slot, mut status| {
+        let Some(lease) = self.lease.as_mut().filter(|lease| !lease.pair.is_idle()) else { return };
+        let count = lease.pair.poll(POLL_BUDGET, |slot, mut status| {
+            let Slot { token, effect, data } = self.in_flight.end(slot);
             if !status.is_success() {
                 if status.code() != Status::COMPARE_FAILURE {
                     self.complaints.limited(now, format_args!("a command failed: {status}"));
                 }
                 status = for_host(status);
+            } else if effect == DIRTIES {
+                self.cache.note_write();
+            } else if effect != NO_EFFECT {
+                self.cache.note_saved(effect);
             }
-            finished.push(self.in_flight.end(slot, status));
+            finished.push(Finished { token, status, data });
         });
-        if now >= self.next_watch {
-            self.watch(now, finished);
+        // A command whose completion is only waiting to be read is not late.
+        if now >= self.next_watch && count < POLL_BUDGET {
+            self.next_watch = now + WATCH_INTERVAL;
+            lease.report_lateness(now);
         }
     }
 
     fn resize(&mut self, size: &Size) {
-        self.namespace.blocks = size.blocks;
+        if let Some(lease) = &mut self.lease {
+            lease.namespace.blocks = size.blocks;
+        }
     }
 
-    fn has_failed(&self) -> bool {
-        self.health == Health::Dead
+    fn take_turn(&mut self, turn: Turn, finished: &mut Vec<Finished>) {
+        match turn {
+            Turn::Recall => self.lease = None,
+            Turn::Stopped => {
+                let ended = self.in_flight.end_all().into_iter();
+                finished.extend(ended.map(|Slot { token, data, .. }| Finished {
+                    token,
+                    status: self.outage,
+                    data,
+                }));
+            }
+            Turn::GiveUp => self.outage = BROKEN,
+            Turn::Serve(lease) => self.serve(*lease),
+        }
     }
 
     fn copied_bytes(&self) -> u64 {
@@ -198,21 +213,34 @@ impl Backend for Queue {
 fn for_host(status: Status) -> Status {
     const ABOUT_THE_NAMESPACE: [Status; 3] =
         [Status::CAPACITY_EXCEEDED, Status::NAMESPACE_NOT_READY, Status::NAMESPACE_WRITE_PROTECTED];
+    if status.code() == Status::ABORT_REQUESTED {
+        return TRY_LATER;
+    }
     let passes = status.is_media_error() || ABOUT_THE_NAMESPACE.contains(&status.code());
     // The bits beside DNR point at the drive's error log and retry delays, which the host cannot see.
     let code = if passes { status.code() } else { Status::INTERNAL_ERROR };
     if status.has_dnr() || code == Status::COMPARE_FAILURE { code.dnr() } else { code }
 }
 
-/// The tokens and frames of the requests that the drive holds.
+#[derive(Default)]
+struct Slot {
+    token: u64,
+    effect: Effect,
+    data: Vec<Buf>,
+}
+
+/// The requests that the drive holds.
+#[derive(Default)]
 struct InFlight {
-    slots: Box<[(u64, Vec<Buf>)]>,
+    slots: Vec<Slot>,
     free: Vec<u16>,
 }
 
 impl InFlight {
-    fn new(depth: usize) -> Self {
-        Self { slots: (0..depth).map(|_| (0, Vec::new())).collect(), free: (0..depth as u16).rev().collect() }
+    fn make_room(&mut self, depth: usize) {
+        assert!(self.free.len() == self.slots.len(), "a drive has stopped before it serves again");
+        self.slots.resize_with(depth, Slot::default);
+        self.free = (0..depth as u16).rev().collect();
     }
 
     #[inline]
@@ -221,22 +249,27 @@ impl InFlight {
     }
 
     #[inline]
-    fn fill_vacant(&mut self, token: u64, data: Vec<Buf>) {
+    fn fill_vacant(&mut self, request: Slot) {
         let slot = self.free.pop().expect("there was a vacant slot");
-        self.slots[usize::from(slot)] = (token, data);
+        self.slots[usize::from(slot)] = request;
     }
 
     #[inline]
-    fn end(&mut self, slot: u64, status: Status) -> Finished {
+    fn end(&mut self, slot: u64) -> Slot {
         self.free.push(slot as u16);
-        let (token, data) = &mut self.slots[slot as usize];
-        Finished { token: *token, status, data: mem::take(data) }
+        let Slot { token, effect, data } = &mut self.slots[slot as usize];
+        Slot { token: *token, effect: *effect, data: mem::take(data) }
+    }
+
+    fn end_all(&mut self) -> Vec<Slot> {
+        let taken: Vec<_> = (0..self.slots.len() as u16).filter(|slot| !self.free.contains(slot)).collect();
+        taken.into_iter().map(|slot| self.end(slot.into())).collect()
     }
 }
 
 impl Drop for InFlight {
     /// The drive may still use these frames, so they never go back to the pool.
     fn drop(&mut self) {
-        self.slots.iter_mut().flat_map(|(_, data)| data.drain(..)).for_each(mem::forget);
+        self.slots.iter_mut().flat_map(|slot| slot.data.drain(..)).for_each(mem::forget);
     }
 }

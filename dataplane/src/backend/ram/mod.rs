@@ -36,6 +36,7 @@ pub(super) fn open(size: u64, block_size: u32, cores: usize) -> Result<Device, S
             // No flush could save anything.
             volatile_cache: false,
             identity: "ram".into(),
+            label: None,
             description: describe(hugepages),
         },
         backends: Memory::share(extents.clone(), cores).map(seed).collect(),

@@ -73,6 +73,78 @@ fn a_block_device_matches_the_model_and_is_held_alone() {
     }
 }
 
+/// A file system of its own, until this is dropped.
+struct Mounted(tempfile::TempDir);
+
+impl Mounted {
+    fn new(options: &[&str], source: &Path) -> Option<Self> {
+        let folder = tempfile::tempdir().unwrap();
+        let output = Command::new("mount").args(options).arg(source).arg(folder.path()).output();
+        if !output.is_ok_and(|output| output.status.success()) {
+            assert!(std::env::var("CI").as_deref() != Ok("true"), "nothing could be mounted");
+            writeln!(std::io::stderr(), "SKIPPED: a file system of its own needs root").unwrap();
+            return None;
+        }
+        Some(Self(folder))
+    }
+
+    fn small() -> Option<Self> {
+        Self::new(&["-t", "tmpfs", "-o", "size=256k"], Path::new("tmpfs"))
+    }
+
+    /// Takes all the room that is left.
+    fn fill(&self) -> PathBuf {
+        let path = self.0.path().join("ballast");
+        assert!(fs::write(&path, vec![1; SIZE as usize]).is_err());
+        path
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(self.0.path()).status();
+    }
+}
+
+#[test]
+fn a_full_file_system_fails_the_writes_that_need_room_and_loses_nothing() {
+    let (Some(mounted), pool) = (Mounted::small(), pool()) else { return };
+    let mut device = open(&config(&mounted.0.path().join("disk"), Some(SIZE)), 512, 1).unwrap();
+    let queue = &mut *backends(&mut device).remove(0);
+    let mut put = |lba, byte| run(queue, write(lba, 8), &mut pages(&pool, 4096, byte));
+    assert_eq!(put(0, 1), Status::SUCCESS);
+    let ballast = mounted.fill();
+    assert_eq!([put(8, 2), put(0, 3)], [Status::CAPACITY_EXCEEDED.dnr(), Status::SUCCESS]);
+    fs::remove_file(ballast).unwrap();
+    assert_eq!(put(16, 4), Status::SUCCESS);
+    let mut data = pages(&pool, 3 * 4096, 9);
+    assert_eq!(
+        [run(queue, read(0, 24), &mut data), run(queue, Request::Flush, &mut Vec::new())],
+        [Status::SUCCESS; 2]
+    );
+    assert!(joined(&data) == [[3; 4096], [0; 4096], [4; 4096]].concat());
+}
+
+#[test]
+fn once_the_kernel_has_failed_to_write_back_no_flush_succeeds() {
+    let (Some(mounted), pool) = (Mounted::small(), pool()) else { return };
+    let image = mounted.0.path().join("image");
+    File::create(&image).unwrap().set_len(SIZE).unwrap();
+    // Blocks that are finer than its sectors go through the page cache.
+    let Some(disk) = LoopDevice::on(&image, 4096) else {
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "no loop device could be made");
+        return writeln!(std::io::stderr(), "SKIPPED: block devices need root and losetup").unwrap();
+    };
+    let mut device = open(&config(&disk.0, None), 512, 2).unwrap();
+    let (mut cores, ballast) = (backends(&mut device), mounted.fill());
+    assert_eq!(run(&mut *cores[0], write(0, 8), &mut pages(&pool, 4096, 1)), Status::SUCCESS);
+    let mut flush = |core: usize| run(&mut *cores[core], Request::Flush, &mut Vec::new());
+    assert_eq!(flush(0), Status::WRITE_FAULT.dnr());
+    fs::remove_file(ballast).unwrap();
+    assert_eq!([0, 1, 0, 1].map(flush), [Status::WRITE_FAULT.dnr(); 4]);
+    assert!((device.close)().unwrap_err().contains("writes may have been lost"));
+}
+
 #[test]
 fn a_new_file_is_private_and_sparse_and_probing_makes_none() {
     let (folder, path, device) = fresh();

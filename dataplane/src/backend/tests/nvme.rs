@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use shunt_netstack::SECOND;
 use shunt_nvme_pcie::Addressing;
-use shunt_nvme_pcie::sim::{Fault, Pace, SimConfig, SimDrive};
+use shunt_nvme_pcie::sim::{Pace, SimConfig, SimDrive};
 
 use super::*;
+use crate::backend::nvme::Wanted;
 use crate::config::Drive;
 
 fn rig(config: SimConfig, cores: usize) -> (Arc<SimDrive>, Device, Pool) {
@@ -79,24 +79,6 @@ fn only_errors_about_the_media_reach_the_host() {
 }
 
 #[test]
-fn a_stalled_drive_keeps_its_requests_and_a_dead_one_fails_them_for_good() {
-    for fault in [Fault::Removed, Fault::Fatal] {
-        let (drive, mut device, pool) = rig(stepped(), 1);
-        let (queue, mut finished) = (&mut *backends(&mut device).remove(0), Vec::new());
-        assert_eq!(queue.start(0, 9, read(0, 1), &mut pages(&pool, 512, 0)), Started::InFlight);
-        queue.submit();
-        (0..60).for_each(|second| queue.poll(second * SECOND, &mut finished));
-        assert!(finished.is_empty());
-        drive.inject(fault);
-        queue.poll(60 * SECOND, &mut finished);
-        let [done] = finished.try_into().unwrap();
-        assert_eq!((done.token, done.status, done.data.len()), (9, Status::INTERNAL_ERROR.dnr(), 1));
-        assert_eq!(run(queue, Request::Flush, &mut Vec::new()), done.status);
-        assert!((device.close)().is_err());
-    }
-}
-
-#[test]
 fn frames_that_the_drive_holds_are_never_used_again() {
     let (_drive, mut device, pool) = rig(stepped(), 1);
     let mut queue = backends(&mut device).remove(0);
@@ -123,11 +105,9 @@ fn a_drive_that_is_not_there_or_has_other_blocks_is_refused() {
     );
 
     let drive = SimDrive::new(SimConfig::default());
-    let controller =
-        shunt_nvme_pcie::Controller::start(drive.clone(), crate::backend::nvme::queues(1)).unwrap();
     let refusal =
-        crate::backend::nvme::device(controller, "drive".into(), None, Some(4096), false).err().unwrap();
-    assert_eq!(refusal, "drive: its blocks have 512 bytes, not 4096: remove `block_size`");
+        sim::open_as(&drive, &Wanted { block_size: Some(4096), ..Wanted::on_cores(1) }).err().unwrap();
+    assert_eq!(refusal, "in-memory drive: its blocks have 512 bytes, not 4096: remove `block_size`");
     assert_eq!(drive.counters().clean_shutdowns, 1);
 }
 
@@ -135,11 +115,13 @@ fn a_drive_that_is_not_there_or_has_other_blocks_is_refused() {
 fn a_drives_namespace_can_be_chosen() {
     let open = |nsid| {
         let drive = SimDrive::new(SimConfig::default());
-        let controller = shunt_nvme_pcie::Controller::start(drive, crate::backend::nvme::queues(1)).unwrap();
-        crate::backend::nvme::device(controller, "drive".into(), Some(nsid), None, false)
+        sim::open_as(&drive, &Wanted { nsid: Some(nsid), ..Wanted::on_cores(1) })
     };
     assert!(open(1).unwrap().info.identity.ends_with(", namespace 1"));
-    assert_eq!(open(7).err().unwrap(), "drive: it has no namespace 7: set `drive_nsid` to one of 1");
+    assert_eq!(
+        open(7).err().unwrap(),
+        "in-memory drive: it has no namespace 7: set `drive_nsid` to one of 1"
+    );
 }
 
 #[test]
