@@ -26,7 +26,7 @@ pub const NAMESPACE_COLUMNS: &[Column] = &[
 pub const DRIVE_COLUMNS: &[Column] = &[
     Name("Serial", 1),
     Prose("Model", 1),
-    Word("State", 8),
+    Word("State", 10),
     Number("IOPS", 6),
     Number("Temp", 6),
     Number("Wear", 5),

@@ -32,6 +32,7 @@ pub fn config(folder: &Path, cores: Vec<usize>) -> Config {
         }],
         referrals: Vec::new(),
         poll: Default::default(),
+        drive_grace: shunt_dataplane::config::DEFAULT_DRIVE_GRACE,
     }
 }
 

@@ -7,7 +7,6 @@ use shunt_dataplane::sim::{Addressing, Storage};
 use shunt_dataplane::stats::Traffic;
 use shunt_fabric::host::command;
 use shunt_netstack::{MILLISECOND, SECOND};
-use shunt_nvme_pcie::sim::Fault;
 
 use crate::rig::{Rig, drive, read, write, zeros};
 
