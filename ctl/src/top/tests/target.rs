@@ -71,6 +71,7 @@ pub fn snapshot(seconds: u64, cores: u64, connections: u64) -> Snapshot {
         ..NamespaceStats::default()
     };
     let drive = |nsid| DriveStats {
+        condition: Default::default(),
         subsystem: SUBSYSTEM.into(),
         nsid,
         model: "Model".into(),
