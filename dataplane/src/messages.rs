@@ -131,6 +131,11 @@ pub(crate) enum Report {
     Closed(QueueKey),
     /// The queue has closed, and none of its commands is at a backend.
     Drained(QueueKey),
+    /// A queue of this host has closed, with commands that may yet change this namespace.
+    Orphans {
+        host: usize,
+        handle: usize,
+    },
     IoFailed {
         queue: QueueKey,
         command: Command,

@@ -1,6 +1,6 @@
 //! Barriers over all cores. Every core hears of them in the same order, so no two wait for each other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::engine::Scope;
 use crate::mail::Post;
@@ -15,6 +15,11 @@ enum Purpose {
     Claim {
         core: usize,
     },
+    /// A host's commands on a namespace wait for those of a queue that it has lost.
+    Succession {
+        host: usize,
+        handle: usize,
+    },
 }
 
 /// The ids of drains count from 1. A core names its own claims, apart from all others.
@@ -23,6 +28,8 @@ pub(super) struct Barriers {
     /// With the number of cores that have yet to answer.
     unanswered: BTreeMap<u64, (Purpose, usize)>,
     last_drain: u64,
+    /// The hosts and handles that have such a barrier. It covers every queue that closes until it is lowered.
+    successions: BTreeSet<(usize, usize)>,
 }
 
 impl Barriers {
@@ -31,6 +38,15 @@ impl Barriers {
         self.last_drain += 1;
         let scope = Scope { namespace: Some(handle), ..Scope::default() };
         self.raise(cores, self.last_drain, &scope, Purpose::Drain { token });
+    }
+
+    /// Keeps a host's retry on another controller from overtaking a command of a queue that has closed.
+    pub fn follow_orphans(&mut self, cores: &[Post<Order>], host: usize, handle: usize) {
+        if self.successions.insert((host, handle)) {
+            self.last_drain += 1;
+            let scope = Scope { host: Some(host), namespace: Some(handle), blocks: None };
+            self.raise(cores, self.last_drain, &scope, Purpose::Succession { host, handle });
+        }
     }
 
     pub fn claim(&mut self, cores: &[Post<Order>], core: usize, barrier: u64, scope: &Scope) {
@@ -53,6 +69,11 @@ impl Barriers {
             Purpose::Drain { token } => {
                 self.lower(cores, barrier);
                 Some(token)
+            }
+            Purpose::Succession { host, handle } => {
+                self.successions.remove(&(host, handle));
+                self.lower(cores, barrier);
+                None
             }
             Purpose::Claim { core } => {
                 cores[core].send(Order::Grant { barrier });

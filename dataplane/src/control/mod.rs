@@ -139,6 +139,7 @@ impl Control {
             }
             Report::VolumeRemoved { handle } => self.volume_removed(now, handle),
             Report::Claim { core, barrier, scope } => self.barriers.claim(&self.cores, core, barrier, &scope),
+            Report::Orphans { host, handle } => self.barriers.follow_orphans(&self.cores, host, handle),
             Report::Release { barrier } => self.barriers.lower(&self.cores, barrier),
             Report::Heard(queues) => queues.into_iter().for_each(|queue| self.target.heard_from(queue, now)),
             Report::Measured(measurement) => {

@@ -1,8 +1,9 @@
 //! A connection's beginning and end.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::net::SocketAddr;
 
+use shunt_fabric::io::Op;
 use shunt_fabric::limits::{MAX_TAGS, TRAFFIC_REPORT_LAG};
 use shunt_fabric::target::Origin;
 use shunt_fabric::tcp::TargetConnection;
@@ -108,11 +109,15 @@ impl<T: Transport> TcpLane<T> {
             let report = if connection.running > 0 { Report::Closed } else { Report::Drained };
             self.reports.send(report(connection.key));
         }
+        let (host, mut handles) = (connection.account.host, BTreeSet::new());
         for id in self.tasks_of(index) {
-            if self.tasks[id].stage != Stage::Running {
-                self.free_task(id);
+            match &self.tasks[id] {
+                task if task.stage != Stage::Running => self.free_task(id),
+                task if matches!(task.op, Some(Op::Read { .. })) => {}
+                task => _ = handles.insert(task.namespace),
             }
         }
+        handles.into_iter().for_each(|handle| self.reports.send(Report::Orphans { host, handle }));
         self.prune_lines(index);
     }
 

@@ -54,6 +54,26 @@ fn reconnects_after_the_last_write(mut rig: Rig, drive: &SimDrive, host: &Host) 
 }
 
 #[test]
+fn a_retry_on_a_controller_that_was_there_before_waits_for_the_expired_ones_writes() {
+    for cores in [1, 2] {
+        let (mut rig, drive) = Rig::with_drive(cores);
+        let mut host = rig.host();
+        let other_path = rig.connect(&host).io;
+        host.options.keep_alive_ms = 1000;
+        let (session, _) = pile_up(&mut rig, &host);
+        rig.until(|rig| rig[session.admin].has_ended);
+        rig.wait(MILLISECOND);
+        (0..120).for_each(|lba| _ = rig[other_path].submit(write(lba, 1), &[2; 512]));
+        rig.wait(MILLISECOND);
+        rig.world.drive_pace = 1;
+        rig.until(|rig| rig[other_path].outstanding() == 0);
+        rig.wait(100 * MILLISECOND);
+        assert!(drive.contents(0, 120) == [2; 120 * 512]);
+        rig.finish();
+    }
+}
+
+#[test]
 fn a_host_that_resets_its_connections_gets_back_in_after_its_last_write() {
     for (cores, only_admin) in [(1, false), (2, false), (2, true)] {
         let (mut rig, drive) = Rig::with_drive(cores);

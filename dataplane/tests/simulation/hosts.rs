@@ -1,11 +1,11 @@
 //! shunt's own host under a random load. It starts again whenever it has given up.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use fastrand::Rng;
 use shunt_dataplane::sim::{SimHost, World};
-use shunt_fabric::host::{Completion, Error, Failure, Initiator, Op, Options};
+use shunt_fabric::host::{Completion, Error, Initiator, Op, Options};
 use shunt_netstack::{MICROSECOND, Nanos, SECOND};
 use shunt_nvme_spec::Command;
 
@@ -36,7 +36,8 @@ pub struct Host {
     pub returns: Option<Nanos>,
     /// None while the machine is off.
     driver: Option<SimHost>,
-    unfinished: BTreeSet<CommandId>,
+    /// Each with the count of reconnections when it began.
+    unfinished: BTreeMap<CommandId, u64>,
     orphans: Vec<Orphan>,
     rng: Rng,
 }
@@ -51,7 +52,7 @@ impl Host {
             is_stalled: false,
             returns: Some(0),
             driver: None,
-            unfinished: BTreeSet::new(),
+            unfinished: BTreeMap::new(),
             orphans: Vec::new(),
             rng,
         }
@@ -87,7 +88,7 @@ impl Host {
     /// Loses power, and boots again at `returns`.
     pub fn vanish(&mut self, now: Nanos, returns: Nanos) {
         (self.driver, self.returns) = (None, Some(returns));
-        std::mem::take(&mut self.unfinished).into_iter().for_each(|id| self.orphan(now, id));
+        std::mem::take(&mut self.unfinished).into_keys().for_each(|id| self.orphan(now, id));
     }
 
     fn orphan(&mut self, now: Nanos, id: CommandId) {
@@ -139,16 +140,18 @@ impl Host {
 
     fn take_completions(&mut self, now: Nanos, model: &mut Model, tally: &mut Tally) {
         let Some(initiator) = self.driver.as_mut().map(SimHost::initiator) else { return };
-        let ending = initiator.ending().cloned();
+        let (ending, reconnections) = (initiator.ending().cloned(), initiator.reconnections());
         let completions: Vec<_> = std::iter::from_fn(|| initiator.completion()).collect();
         for Completion { tag, buffer, result, .. } in completions {
             let id = tag as CommandId;
-            assert!(self.unfinished.remove(&id), "command {id} has completed twice");
+            let has_reconnected = self.unfinished.remove(&id).expect("it completes once") != reconnections;
             tally.count_answer(now, tag, result.is_ok());
-            if ending.is_some() && result == Err(Failure::Interrupted) {
+            model.judge(id, result, &buffer);
+            // Only a retry that succeeds is sure to have waited for the drive to finish the first try.
+            if result.is_err() && (has_reconnected || ending.is_some()) {
                 self.orphan(now, id);
             } else {
-                model.complete(id, result, &buffer);
+                model.end(id, result.is_ok(), "it was answered");
             }
         }
         if let Some(error) = ending.filter(|_| self.returns.is_none()) {
@@ -239,7 +242,8 @@ impl Host {
         blocks: Range<u64>,
     ) -> (CommandId, Vec<u8>) {
         let (id, data) = model.begin(now, self.index, self.namespace, action, blocks);
-        self.unfinished.insert(id);
+        let reconnections = self.driver.as_mut().expect("it is live").initiator().reconnections();
+        self.unfinished.insert(id, reconnections);
         (id, data)
     }
 

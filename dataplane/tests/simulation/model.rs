@@ -170,15 +170,13 @@ impl Model {
     }
 
     /// A host has its answer.
-    pub fn complete(&mut self, id: CommandId, result: Result<u64, Failure>, data: &[u8]) {
+    pub fn judge(&mut self, id: CommandId, result: Result<u64, Failure>, data: &[u8]) {
         match (result, self.commands[id].action) {
             (Err(Failure::Status(status)), _) => self.check_error(id, status),
             (Err(Failure::Interrupted), _) | (_, Action::Trim | Action::Reservation) => {}
             (_, Action::Read | Action::Compare) => self.check_read(id, data),
             _ => self.raise_floors(id),
         }
-        let is_answer = result != Err(Failure::Interrupted);
-        self.end(id, result.is_ok(), if is_answer { "it was answered" } else { "its host had reconnected" });
     }
 
     /// From now on the command must change nothing.
