@@ -59,6 +59,12 @@ impl Core {
         (&self.lanes, &self.engine)
     }
 
+    /// Every drive's DMA must have stopped.
+    #[cfg(feature = "sim")]
+    pub fn take_frames_from_drives(&mut self) {
+        self.engine.handles().for_each(|handle| self.engine.take_turn(handle, Turn::Stopped));
+    }
+
     #[cold]
     fn obey(&mut self, now: Nanos, order: Order) {
         let engine = &mut self.engine;

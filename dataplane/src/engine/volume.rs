@@ -74,6 +74,11 @@ impl Engine {
         self.volumes[handle].backend.resize(size);
     }
 
+    #[cfg(feature = "sim")]
+    pub fn handles(&self) -> std::ops::Range<usize> {
+        0..self.volumes.len()
+    }
+
     pub fn take_turn(&mut self, handle: usize, turn: Turn) {
         let (volume, mut finished) = (&mut self.volumes[handle], Vec::new());
         volume.backend.take_turn(turn, &mut finished);

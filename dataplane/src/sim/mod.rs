@@ -14,7 +14,7 @@ use shunt_netstack::{
     Address, Listener, MICROSECOND, Mac, Nanos, Pool, Region, SECOND, Service, Stack, StackConfig,
 };
 pub use shunt_nvme_pcie::Addressing;
-pub use shunt_nvme_pcie::sim::{Errors, Landing, Pace, SimConfig, SimDrive};
+pub use shunt_nvme_pcie::sim::{Cure, Errors, Fault, Landing, Pace, SimConfig, SimDrive};
 
 pub use self::host::SimHost;
 pub use self::restart::Halted;

@@ -5,17 +5,14 @@ use std::sync::Arc;
 
 use shunt_netstack::link::memory::Wire;
 use shunt_netstack::{Nanos, SECOND};
-use shunt_nvme_spec::Status;
 
-use super::{Errors, Setup, SimDrive, Storage, World, config, mac};
+use super::{Setup, SimDrive, Storage, World, config, mac};
 use crate::Error;
 use crate::config::Config;
+use crate::core_loop::Core;
 use crate::inventory::Inventory;
 use crate::lane::LANE_FRAMES;
 use crate::state::MemoryStore;
-
-/// More than it takes to fail every command that a target can hold.
-const STEPS_TO_EMPTY: usize = 1000;
 
 pub struct Halted {
     /// What the next run serves.
@@ -72,30 +69,27 @@ impl World {
 
     fn halt<T>(mut self, close: impl FnOnce(Inventory) -> T) -> (Halted, T) {
         self.wire.unplug(mac(1));
-        self.recall_frames();
         let Self {
-            now, wire, mtu, rng, control, cores, bays, machines, lane_frames, store, inventory, ..
+            now,
+            wire,
+            mtu,
+            rng,
+            control,
+            mut cores,
+            bays,
+            machines,
+            lane_frames,
+            store,
+            inventory,
+            ..
         } = self;
         let config = inventory.config().clone();
-        drop((cores, control));
+        drop(control);
         let closed = close(inventory);
         bays.drives.values().for_each(|drive| drive.detach());
+        // A backend that is dropped leaks its drive's frames and their region, and here no process ends.
+        cores.iter_mut().for_each(Core::take_frames_from_drives);
         let (cores, drives) = (bays.cores, bays.drives);
         (Halted { config, lane_frames, now, wire, cores, mtu, rng, drives, machines, store }, closed)
-    }
-
-    /// A backend that is dropped leaks its drive's frames, and with them their region. Here no process ends to
-    /// free that, so the drives first fail what they hold, which neither the media nor a host sees.
-    fn recall_frames(&mut self) {
-        let refusal = Errors { status: Status::INTERNAL_ERROR, share: 1.0, late: false };
-        self.bays.drives.values().for_each(|drive| drive.set_errors(Some(refusal)));
-        for _ in 0..STEPS_TO_EMPTY {
-            if self.backends_are_idle() {
-                break;
-            }
-            self.bays.drives.values().for_each(|drive| _ = drive.step(usize::MAX));
-            self.step_cores();
-        }
-        self.bays.drives.values().for_each(|drive| drive.set_errors(None));
     }
 }

@@ -72,6 +72,8 @@ struct Namespace {
     blocks: Vec<Block>,
     /// How often its cache has been lost.
     era: u64,
+    /// Since when a running target has lost acknowledged writes, and must fail every flush.
+    lost: Option<Tick>,
     /// The Write Zeroes and trims that have not ended.
     zeroing: Vec<CommandId>,
     /// By cause.
@@ -103,6 +105,7 @@ struct Command {
 #[derive(Default)]
 pub struct Model {
     tick: Tick,
+    restarted: Tick,
     namespaces: Vec<Namespace>,
     commands: Vec<Command>,
     pub blocks_checked: u64,
@@ -117,6 +120,7 @@ impl Model {
             has_cache,
             blocks,
             era: 0,
+            lost: None,
             zeroing: Vec::new(),
             troubles,
         });
@@ -199,6 +203,8 @@ impl Model {
     fn raise_floors(&mut self, id: CommandId) {
         let command = &self.commands[id];
         let space = &mut self.namespaces[command.namespace];
+        let hides_loss = command.action == Action::Flush && space.lost.is_some_and(|at| at < command.started);
+        assert!(!hides_loss, "false flush: command {id} succeeded after its drive had lost writes");
         // An answer can outlive the cache that it speaks of.
         let is_kept = command.era == space.era;
         let is_durable = command.action == Action::Write { fua: true } || !space.has_cache;
@@ -219,6 +225,38 @@ impl Model {
         let space = &mut self.namespaces[namespace];
         space.era += 1;
         space.blocks.iter_mut().for_each(|block| block.floor.current = block.floor.durable);
+    }
+
+    /// A drive has lost its cache under a running target, and now has `contents`.
+    pub fn lose_cache_alone(&mut self, namespace: usize, contents: &[u8]) {
+        let space = &self.namespaces[namespace];
+        let is_lost = |((block, bytes), lba): ((&Block, &[u8]), u64)| {
+            let floor = block.floor.current;
+            floor > self.restarted
+                && !self.is_fresh(namespace, lba, self.writer(namespace, lba, bytes), floor)
+        };
+        if space.blocks.iter().zip(contents.chunks(space.block_size)).zip(0..).any(is_lost) {
+            self.namespaces[namespace].lost = Some(self.tick);
+        }
+        self.lose_cache(namespace);
+    }
+
+    pub fn accept_loss(&mut self, namespace: usize) {
+        self.namespaces[namespace].lost = None;
+    }
+
+    /// Hosts know from their reconnection that a cache may have gone.
+    pub fn restart(&mut self) {
+        self.restarted = self.tick;
+        self.namespaces.iter_mut().for_each(|space| space.lost = None);
+    }
+
+    fn is_fresh(&self, namespace: usize, lba: u64, writer: Option<CommandId>, floor: Tick) -> bool {
+        let zeroed = self.namespaces[namespace].blocks[lba as usize].zeroed;
+        match writer {
+            Some(by) => self.commands[by].end.as_ref().is_none_or(|end| end.at >= floor),
+            None => zeroed >= floor || self.zeroers(namespace, lba).next().is_some(),
+        }
     }
 
     /// The write that a block of a namespace came from, or None for zeros.
@@ -244,15 +282,8 @@ impl Model {
         {
             let floor = if read.era == space.era { floor.current } else { floor.durable };
             let writer = self.writer(read.namespace, lba, bytes);
-            let is_fresh = match writer {
-                Some(by) => self.commands[by].end.as_ref().is_none_or(|end| end.at >= floor),
-                None => {
-                    space.blocks[lba as usize].zeroed >= floor
-                        || self.zeroers(read.namespace, lba).next().is_some()
-                }
-            };
             assert!(
-                is_fresh,
+                self.is_fresh(read.namespace, lba, writer, floor),
                 "lost write: {} found {} in block {lba}, after {}",
                 self.describe(id),
                 writer.map_or("zeros".into(), |by| self.describe(by)),

@@ -38,6 +38,11 @@ pub enum Kind {
     PoolExhaustion,
     DriveErrors,
     DriveStall,
+    /// A command is never answered, and it takes an abort or a reset to end it.
+    DriveTimeOut,
+    DriveFatal,
+    /// The drive is pulled, loses its cache, and returns within the grace time or after it.
+    DriveRemoval,
     PowerCut,
     Kill,
     /// SIGTERM and a new start, at times with a power cut between.
@@ -64,6 +69,9 @@ const KINDS: &[(Kind, u32, &str)] = &[
     (Kind::PoolExhaustion, 3, "pools"),
     (Kind::DriveErrors, 25, "commands"),
     (Kind::DriveStall, 25, "commands"),
+    (Kind::DriveTimeOut, 3, "commands"),
+    (Kind::DriveFatal, 4, "drives"),
+    (Kind::DriveRemoval, 4, "drives"),
     (Kind::PowerCut, 4, "cached blocks"),
     (Kind::Kill, 3, "commands"),
     (Kind::Restart, 2, "hosts"),

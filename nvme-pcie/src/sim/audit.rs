@@ -6,7 +6,7 @@ use shunt_nvme_spec::opcode::nvm as opcode;
 use shunt_nvme_spec::{Command, Status};
 
 use super::controller::State;
-use super::{SimDrive, pointer};
+use super::{Fault, SimDrive, pointer};
 
 /// Blocks that a Write or a Write Zeroes has just changed.
 pub struct Landing {
@@ -57,7 +57,9 @@ impl SimDrive {
     /// and unmaps all memory. Nothing that used the drive may do so again.
     pub fn detach(&self) {
         let state = &mut *self.state();
+        let removal = state.fault.filter(|&fault| fault == Fault::Removed);
         state.reset_function();
+        state.fault = removal;
         state.iommu = Default::default();
     }
 }

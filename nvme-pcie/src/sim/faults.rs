@@ -35,6 +35,18 @@ impl SimDrive {
         state.troubles.planned_hangs.push((number, cure));
     }
 
+    /// Lets no further command hang, and returns how many do.
+    pub fn cancel_hangs(&self) -> usize {
+        let troubles = &mut self.state().troubles;
+        troubles.planned_hangs.clear();
+        troubles.hanging.len()
+    }
+
+    /// Whether it is enabled, and has no fault.
+    pub fn is_running(&self) -> bool {
+        self.state().is_running()
+    }
+
     /// A surprise removal, which loses the volatile cache.
     pub fn pull(&self) {
         let mut state = self.state();

@@ -50,10 +50,10 @@ impl Simulation {
         use Edit::*;
         let others = [Hide, ReadOnly, Inaccessible, Remove, AddAnother, LimitNamespace, LimitHost];
         let edit = if kind == Kind::Revocation { Revoke } else { one_of(&mut self.rng, &others) };
-        // A removal forgets reservations.
+        // A removal forgets reservations, and cannot be undone without the drive.
         if self.faults.change.is_some()
             || !self.takes_changes()
-            || edit == Remove && self.faults.preempt.is_some()
+            || edit == Remove && (self.faults.preempt.is_some() || self.faults.outage.is_some())
         {
             return;
         }

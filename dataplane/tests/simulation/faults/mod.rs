@@ -3,12 +3,14 @@
 mod changes;
 mod machines;
 mod network;
+mod outages;
 mod preempts;
 mod restarts;
 
 use shunt_netstack::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 
 use self::changes::Change;
+use self::outages::Outage;
 use self::preempts::Preempt;
 use crate::plan::{Kind, one_of, spread};
 use crate::simulation::Simulation;
@@ -28,6 +30,7 @@ pub struct Faults {
     spells: Vec<Spell>,
     change: Option<Change>,
     preempt: Option<Preempt>,
+    outage: Option<Outage>,
     /// When a target that was asked to stop is killed.
     stop_deadline: Option<Nanos>,
     /// A command has waited for frames since the last flood began.
@@ -37,6 +40,7 @@ pub struct Faults {
 impl Faults {
     pub fn deadline(&self) -> Option<Nanos> {
         let holds = self.change.iter().map(|it| it.until).chain(self.preempt.iter().map(|it| it.until));
+        let holds = holds.chain(self.outage.iter().map(|it| it.until));
         self.spells.iter().map(|spell| spell.until).chain(holds.filter(|&at| at > 0)).min()
     }
 
@@ -49,6 +53,7 @@ impl Faults {
         self.spells.is_empty()
             && self.change.is_none()
             && self.preempt.is_none()
+            && self.outage.is_none()
             && self.stop_deadline.is_none()
     }
 
@@ -70,6 +75,7 @@ impl Simulation {
             _ if self.faults.has(kind) => {}
             Kind::Change | Kind::Revocation => self.begin_change(kind, host),
             Kind::Preempt => self.begin_preempt(host),
+            Kind::DriveTimeOut | Kind::DriveFatal | Kind::DriveRemoval => self.begin_outage(kind, host),
             Kind::Restart => self.ask_to_stop(),
             _ => {
                 let until = self.world.now + self.duration(kind);
@@ -95,7 +101,7 @@ impl Simulation {
         );
         let range = match kind {
             Kind::PoolExhaustion => MILLISECOND..=20 * MILLISECOND,
-            _ if can_be_long && self.rng.u8(..5) == 0 => SECOND..=25 * SECOND,
+            _ if can_be_long && self.rng.u8(..5) == 0 => SECOND..=18 * SECOND,
             _ => 30 * MICROSECOND..=30 * MILLISECOND,
         };
         spread(&mut self.rng, range)
@@ -133,7 +139,7 @@ impl Simulation {
             self.end_spell(spell);
             busy = true;
         }
-        busy | self.tend_stop() | self.tend_change() | self.tend_preempt()
+        busy | self.tend_stop() | self.tend_change() | self.tend_preempt() | self.tend_outage()
     }
 
     fn unfinished(&self) -> u64 {

@@ -11,6 +11,7 @@ impl Simulation {
     pub(super) fn kill(&mut self, kind: Kind) {
         self.faults.stop_deadline = None;
         self.switch.borrow_mut().target_is_down = true;
+        self.model.restart();
         if kind == Kind::Kill {
             self.tally.count(kind, self.unfinished());
             return self.world.restart(World::kill);
@@ -43,9 +44,13 @@ impl Simulation {
         }
         self.note(format_args!("stopped"));
         self.faults.stop_deadline = None;
+        self.model.restart();
         let served: Vec<_> = self.world.config().subsystems[0].namespaces.iter().map(|it| it.nsid).collect();
         self.world.restart(|world| {
             let (halted, closed) = world.exit();
+            if self.faults.outage.is_some() {
+                return halted;
+            }
             closed.unwrap();
             let is_served = |&(_, nsid): &(&Drive, u32)| served.contains(&nsid);
             self.drives.iter().zip(1..).filter(is_served).for_each(|(drive, _)| _ = drive.cut_power(0.0));
