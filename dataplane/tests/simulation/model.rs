@@ -74,6 +74,8 @@ struct Namespace {
     era: u64,
     /// Since when a running target has lost acknowledged writes, and must fail every flush.
     lost: Option<Tick>,
+    /// Hosts have been warned that writes from before this may be gone.
+    warned: Tick,
     /// The Write Zeroes and trims that have not ended.
     zeroing: Vec<CommandId>,
     /// By cause.
@@ -105,7 +107,6 @@ struct Command {
 #[derive(Default)]
 pub struct Model {
     tick: Tick,
-    restarted: Tick,
     namespaces: Vec<Namespace>,
     commands: Vec<Command>,
     pub blocks_checked: u64,
@@ -121,6 +122,7 @@ impl Model {
             blocks,
             era: 0,
             lost: None,
+            warned: 0,
             zeroing: Vec::new(),
             troubles,
         });
@@ -232,8 +234,7 @@ impl Model {
         let space = &self.namespaces[namespace];
         let is_lost = |((block, bytes), lba): ((&Block, &[u8]), u64)| {
             let floor = block.floor.current;
-            floor > self.restarted
-                && !self.is_fresh(namespace, lba, self.writer(namespace, lba, bytes), floor)
+            floor > space.warned && !self.is_fresh(namespace, lba, self.writer(namespace, lba, bytes), floor)
         };
         if space.blocks.iter().zip(contents.chunks(space.block_size)).zip(0..).any(is_lost) {
             self.namespaces[namespace].lost = Some(self.tick);
@@ -242,13 +243,13 @@ impl Model {
     }
 
     pub fn accept_loss(&mut self, namespace: usize) {
-        self.namespaces[namespace].lost = None;
+        let space = &mut self.namespaces[namespace];
+        (space.lost, space.warned) = (None, self.tick);
     }
 
     /// Hosts know from their reconnection that a cache may have gone.
     pub fn restart(&mut self) {
-        self.restarted = self.tick;
-        self.namespaces.iter_mut().for_each(|space| space.lost = None);
+        (0..self.namespaces.len()).for_each(|namespace| self.accept_loss(namespace));
     }
 
     fn is_fresh(&self, namespace: usize, lba: u64, writer: Option<CommandId>, floor: Tick) -> bool {

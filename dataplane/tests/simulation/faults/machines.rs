@@ -24,7 +24,10 @@ impl Simulation {
                 self.tally.count(spell.kind, host.unfinished());
                 host.reset(now);
             }
-            Kind::DriveStall => drive.stalls += 1,
+            Kind::DriveStall => {
+                drive.stalls += 1;
+                self.faults.next_stall = spell.until + (spell.until - now) / 8;
+            }
             Kind::DriveErrors => {
                 let status = one_of(
                     rng,

@@ -35,6 +35,8 @@ pub struct Faults {
     stop_deadline: Option<Nanos>,
     /// A command has waited for frames since the last flood began.
     has_starved: bool,
+    /// Long stalls of a drive in a row would add up to a time-out, which is a fault of its own.
+    next_stall: Nanos,
 }
 
 impl Faults {
@@ -73,6 +75,7 @@ impl Simulation {
         };
         match kind {
             _ if self.faults.has(kind) => {}
+            Kind::DriveStall if self.world.now < self.faults.next_stall => {}
             Kind::Change | Kind::Revocation => self.begin_change(kind, host),
             Kind::Preempt => self.begin_preempt(host),
             Kind::DriveTimeOut | Kind::DriveFatal | Kind::DriveRemoval => self.begin_outage(kind, host),

@@ -62,8 +62,8 @@ impl Simulation {
         }
         if drive.condition.lost_writes {
             self.world.accept_loss(&drive.serial).unwrap();
+            self.model.accept_loss(namespace);
         }
-        self.model.accept_loss(namespace);
         self.model.end_trouble(now, namespace, Cause::Drive);
         self.faults.outage = None;
         self.note(format_args!("the drive is well"));
