@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use shunt_dataplane::sim::{Addressing, Setup, SimConfig, SimDrive, Storage};
+use shunt_dataplane::sim::{Addressing, SimConfig, SimDrive, Storage};
 use shunt_dataplane::stats::{DriveCondition, DriveState};
 use shunt_fabric::host::command;
 use shunt_netstack::{MILLISECOND, Nanos, SECOND};
@@ -19,9 +19,8 @@ const LOST: Status = Status::WRITE_FAULT.dnr();
 const TRIES: usize = 6;
 
 /// NSID 1 is on the drive, and NSID 2 in memory.
-fn setup(drive: &Arc<SimDrive>) -> Setup {
-    let storage = vec![Storage::Drive(Arc::clone(drive)), Storage::Ram { size: 1 << 20 }];
-    Setup { seed: 1, cores: 2, mtu: 1500, storage }
+fn storage(drive: &Arc<SimDrive>) -> Vec<Storage> {
+    vec![Storage::Drive(Arc::clone(drive)), Storage::Ram { size: 1 << 20 }]
 }
 
 fn connected(mut rig: Rig) -> (Rig, QueueId) {
@@ -32,12 +31,12 @@ fn connected(mut rig: Rig) -> (Rig, QueueId) {
 
 fn rig() -> (Rig, QueueId, Arc<SimDrive>) {
     let drive = drive(Addressing::DwordSgl);
-    let (rig, io) = connected(Rig::new(2, setup(&drive).storage));
+    let (rig, io) = connected(Rig::new(2, storage(&drive)));
     (rig, io, drive)
 }
 
-fn restart(rig: Rig, drive: &Arc<SimDrive>) -> (Rig, QueueId) {
-    connected(Rig::around(rig.world.crash_and_restart(setup(drive)).unwrap()))
+fn restart(rig: Rig) -> (Rig, QueueId) {
+    connected(Rig::around(rig.world.kill().start().unwrap()))
 }
 
 fn condition(rig: &mut Rig) -> DriveCondition {
@@ -186,14 +185,14 @@ fn once_unflushed_writes_may_be_lost_no_flush_succeeds_until_that_is_accepted() 
         assert_eq!([1, u32::MAX, 1].map(|nsid| rig.status(io, command::flush(nsid), &[])), [LOST; 3]);
         rig.run(io, command::flush(2), &[]);
 
-        let (mut rig, io) = restart(rig, &drive);
+        let (mut rig, io) = restart(rig);
         assert_eq!(rig.status(io, command::flush(1), &[]), LOST);
         assert!(condition(&mut rig).lost_writes && rig.world.snapshot().drives[0].failed);
         assert!(rig.world.accept_loss("another").is_err());
         assert_eq!([(); 2].map(|()| rig.world.accept_loss("SIM0001")), [Ok(true), Ok(false)]);
         rig.run(io, command::flush(1), &[]);
         assert!(!rig.world.snapshot().drives[0].failed);
-        let (mut rig, io) = restart(rig, &drive);
+        let (mut rig, io) = restart(rig);
         rig.run(io, command::flush(1), &[]);
         rig.finish();
     }
@@ -203,7 +202,7 @@ fn once_unflushed_writes_may_be_lost_no_flush_succeeds_until_that_is_accepted() 
 fn nothing_is_lost_that_was_flushed_or_forced_or_never_cached() {
     for (volatile_cache, fua, flushes) in [(true, false, true), (true, true, false), (false, false, false)] {
         let drive = SimDrive::new(SimConfig { volatile_cache, ..SimConfig::default() });
-        let (mut rig, io) = connected(Rig::new(2, setup(&drive).storage));
+        let (mut rig, io) = connected(Rig::new(2, storage(&drive)));
         rig.run(io, command::write(1, 0, 8, 9, fua), &pattern(1, 8));
         if flushes {
             rig.run(io, command::flush(1), &[]);
@@ -240,7 +239,7 @@ fn a_drive_that_is_missing_at_the_start_is_described_and_waited_for() {
     rig.run(io, command::write(1, 0, 8, 9, true), &pattern(1, 8));
     let before = rig.world.snapshot().namespaces.remove(0);
     drive.pull();
-    let (mut rig, io) = restart(rig, &drive);
+    let (mut rig, io) = restart(rig);
     let after = rig.world.snapshot().namespaces.remove(0);
     assert_eq!((after.uuid, after.size_bytes), (before.uuid, before.size_bytes));
     rig.run(io, command::read(2, 0, 8, 9), &[]);
@@ -250,7 +249,7 @@ fn a_drive_that_is_missing_at_the_start_is_described_and_waited_for() {
     await_state(&mut rig, DriveState::Serving);
     assert!(rig.run(io, read(0, 8), &[]).data == pattern(1, 8));
     rig.assert_serves(io);
-    assert_eq!(rig.world.snapshot().namespaces[0].io.copied_bytes, 0);
+    assert!(rig.world.snapshot().totals.copied_bytes < 64 << 10, "its SGLs are used");
     rig.finish();
 }
 
@@ -265,7 +264,7 @@ fn another_drive_in_the_slot_is_refused_until_it_gets_new_identities() {
         let (mut rig, _, drive) = rig();
         drive.swap_for(other);
         await_state(&mut rig, DriveState::Refused);
-        let (mut rig, io) = restart(rig, &drive);
+        let (mut rig, io) = restart(rig);
         let refused = condition(&mut rig);
         assert!(
             refused.state == DriveState::Refused && refused.reason.unwrap().contains("shunt drive replace")

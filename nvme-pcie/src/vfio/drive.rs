@@ -86,7 +86,7 @@ impl Drop for Drive {
 
 /// The open device, and its place in the container.
 struct Function {
-    /// `None` only while it is dropped. The file is a second handle on the device, which reports the errors
+    /// `None` only while it is opened or dropped. The file is a second handle on the device, which reports the errors
     /// that `VfioDevice` swallows.
     handles: Option<(VfioDevice, File)>,
     iommu: Iommu,
@@ -98,23 +98,24 @@ impl Function {
     fn open(sysfs: &Sysfs, iommu: &Iommu, address: PciAddress) -> Result<Self, OpenError> {
         let group = sysfs.vfio_group(address)?;
         let explain = |error| explain(error, sysfs, address, group);
-        let mut state = iommu.lock();
         // Opening it twice would work, and the second bring-up would reset the drive under the first.
-        if state.drives.contains(&address) {
+        if !iommu.lock().drives.insert(address) {
             return Err(OpenError::AlreadyOpen(address));
         }
-        let container = match &state.container {
-            Some(container) => container.clone(),
-            None => state.container.insert(Arc::new(VfioContainer::new(None).map_err(explain)?)).clone(),
+        let mut function = Self { handles: None, iommu: iommu.clone(), address, path: sysfs.device(address) };
+        let shared = iommu.lock().containers.values().find(|(own, _)| *own == group).cloned();
+        let container = match shared {
+            Some((_, container)) => container,
+            None => Arc::new(VfioContainer::new(None).map_err(explain)?),
         };
-        let path = sysfs.device(address);
-        // The kernel resets the function as it opens it.
-        let device = VfioDevice::new(&path, container, false).map_err(explain)?;
+        // The kernel resets the function as it opens it, and no other drive must wait for that.
+        let device = VfioDevice::new(&function.path, container.clone(), false).map_err(explain)?;
         // SAFETY: `device` keeps the descriptor open for the whole borrow.
         let file = unsafe { BorrowedFd::borrow_raw(device.as_raw_fd()) }.try_clone_to_owned();
         let file = file.map_err(|error| OpenError::Vfio { address, cause: error.to_string() })?;
-        state.drives.insert(address);
-        Ok(Self { handles: Some((device, file.into())), iommu: iommu.clone(), address, path })
+        iommu.lock().containers.insert(address, (group, container));
+        function.handles = Some((device, file.into()));
+        Ok(function)
     }
 
     fn handles(&self) -> &(VfioDevice, File) {
@@ -132,7 +133,7 @@ impl Function {
     /// Makes the registers and the shared regions reachable, with DMA still off.
     fn prepare(&self) -> Result<Bar, Error> {
         self.set_bus_master(false)?;
-        self.iommu.lock().apply_all()?;
+        self.iommu.lock().apply_all(self.address)?;
         let (device, file) = self.handles();
         let size = device.get_region_size(BAR0_REGION);
         if size <= offset::DOORBELLS.into() {
@@ -169,18 +170,15 @@ impl Drop for Function {
     /// `VfioDevice` closes itself and then panics if its sysfs folder is gone. The kernel unlinks a leaving
     /// device's driver at once, and its folder as soon as the last handle is closed.
     fn drop(&mut self) {
-        let Some((device, file)) = self.handles.take() else { return };
-        let mut state = self.iommu.lock();
-        state.drives.remove(&self.address);
-        if self.path.join("driver").exists() {
-            drop(file);
-            drop(device);
-        } else if self.path.join("iommu_group").exists() {
-            drop(device);
-            drop(file);
-        } else {
-            std::mem::forget(device);
+        let container = self.iommu.lock().containers.remove(&self.address);
+        match self.handles.take() {
+            None => {}
+            Some((device, file)) if self.path.join("driver").exists() => drop((file, device)),
+            Some((device, file)) if self.path.join("iommu_group").exists() => drop((device, file)),
+            Some((device, _)) => std::mem::forget(device),
         }
+        drop(container);
+        self.iommu.lock().drives.remove(&self.address);
     }
 }
 

@@ -1,7 +1,8 @@
-//! The address space that all drives share: a VFIO container and what is mapped in it.
+//! The address space that all drives share: the same mappings, in a VFIO container for each IOMMU group.
 //!
-//! A container takes mappings only while it holds a drive, and forgets them all with its last one. So they
-//! are kept here, and applied again whenever a drive joins.
+//! A container takes mappings only while it holds a drive. So they are kept here, and applied whenever a drive
+//! joins. Groups share no container, as `VfioContainer` never forgets a group whose device was removed, and
+//! would take it for the one that the device has when it returns.
 
 #![allow(unsafe_code)]
 
@@ -25,22 +26,28 @@ struct Region {
 
 #[derive(Default)]
 pub(super) struct State {
-    /// Opened with the first drive, so that a target without drives needs no VFIO.
-    pub container: Option<Arc<VfioContainer>>,
+    /// Of each drive that is open, with its group.
+    pub containers: BTreeMap<PciAddress, (u32, Arc<VfioContainer>)>,
+    /// Those too that are being opened or closed.
     pub drives: BTreeSet<PciAddress>,
     regions: BTreeMap<u64, Region>,
     driver_bytes: u64,
 }
 
 impl State {
-    pub fn apply_all(&self) -> Result<(), Error> {
-        self.regions.iter().try_for_each(|(&iova, &region)| self.apply(iova, region))
+    pub fn apply_all(&self, drive: PciAddress) -> Result<(), Error> {
+        let (_, container) = &self.containers[&drive];
+        self.regions.iter().try_for_each(|(&iova, &region)| Self::apply(container, iova, region))
     }
 
-    fn apply(&self, iova: u64, region: Region) -> Result<(), Error> {
-        let Some(container) = self.container.as_ref().filter(|_| !self.drives.is_empty()) else {
-            return Ok(());
-        };
+    fn withdraw(&self, iova: u64, region: Region) {
+        for (_, container) in self.containers.values() {
+            // It fails only where the container does not hold the mapping.
+            let _ = container.vfio_dma_unmap(iova, region.len);
+        }
+    }
+
+    fn apply(container: &VfioContainer, iova: u64, region: Region) -> Result<(), Error> {
         // SAFETY: whoever called `Iommu::map` keeps the memory for the drives for as long as it is listed.
         let result = unsafe { container.vfio_dma_map(iova, region.len, region.address as *mut u8) };
         match result {
@@ -105,7 +112,8 @@ impl Iommu {
             return Err(invalid_mapping("it overlaps another region"));
         }
         let region = Region { address: memory as usize, len };
-        state.apply(iova, region)?;
+        let applied = state.containers.values().try_for_each(|(_, own)| State::apply(own, iova, region));
+        applied.inspect_err(|_| state.withdraw(iova, region))?;
         state.regions.insert(iova, region);
         Ok(Mapping { iommu: self.clone(), iova })
     }
@@ -121,9 +129,8 @@ pub struct Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         let mut state = self.iommu.lock();
-        if let (Some(region), Some(container)) = (state.regions.remove(&self.iova), &state.container) {
-            // It fails only where the container does not hold the mapping.
-            let _ = container.vfio_dma_unmap(self.iova, region.len);
+        if let Some(region) = state.regions.remove(&self.iova) {
+            state.withdraw(self.iova, region);
         }
     }
 }
