@@ -239,12 +239,13 @@ fn a_drive_that_is_missing_at_the_start_is_described_and_waited_for() {
     rig.run(io, command::write(1, 0, 8, 9, true), &pattern(1, 8));
     let before = rig.world.snapshot().namespaces.remove(0);
     drive.pull();
+    let start = rig.world.now;
     let (mut rig, io) = restart(rig);
     let after = rig.world.snapshot().namespaces.remove(0);
     assert_eq!((after.uuid, after.size_bytes), (before.uuid, before.size_bytes));
     rig.run(io, command::read(2, 0, 8, 9), &[]);
-    let (status, took) = persist(&mut rig, io, read(0, 8), |_| ());
-    assert!(status == BROKEN && took > 29 * SECOND);
+    let (status, _) = persist(&mut rig, io, read(0, 8), |_| ());
+    assert_eq!((status, (rig.world.now - start) / SECOND), (BROKEN, 30));
     drive.plug_in();
     await_state(&mut rig, DriveState::Serving);
     assert!(rig.run(io, read(0, 8), &[]).data == pattern(1, 8));

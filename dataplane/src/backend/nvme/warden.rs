@@ -6,6 +6,7 @@ use std::mem;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use shunt_netstack::{MILLISECOND, Nanos, SECOND};
 use shunt_nvme_pcie::{BringUp, Controller, Device, Error, Halt, Queues, Shutdown};
@@ -23,6 +24,8 @@ const WHILE_WAITING: Nanos = 5 * MILLISECOND;
 const LOOK_AGAIN: Nanos = 500 * MILLISECOND;
 /// For a drive that is there, as each look resets it.
 const TRY_AGAIN: Nanos = 5 * SECOND;
+/// For a drive that is coming up when it is to be shut down.
+const LAST_CHANCE: Nanos = 2 * SECOND;
 
 /// What is done with a drive once its DMA has stopped.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,6 +61,7 @@ pub(super) struct Warden {
     aborting: Option<(u16, u16)>,
     /// The cores keep the frames of the commands that the drive had.
     holds_frames: bool,
+    last_step: Nanos,
     down_since: Option<Nanos>,
     has_given_up: bool,
     is_refused: bool,
@@ -79,6 +83,7 @@ impl Warden {
             loans: Vec::new(),
             aborting: None,
             holds_frames: false,
+            last_step: 0,
             down_since: None,
             has_given_up: false,
             is_refused: false,
@@ -113,6 +118,7 @@ impl Warden {
 
     /// Returns when it is next due.
     pub fn step(&mut self, now: Nanos, grace: Nanos, findings: &mut Vec<Finding>) -> Nanos {
+        self.last_step = now;
         let stage = mem::replace(&mut self.stage, Stage::Away(now));
         if let Some(next) = self.advance(stage, now) {
             self.stage = next;
@@ -166,10 +172,6 @@ impl Warden {
                     self.after_halt(stopped.map(drop), remedy, now)
                 }
             },
-            Stage::Starting(bring_up) if self.is_wanted_back() => {
-                drop(bring_up);
-                self.release(now + LOOK_AGAIN)
-            }
             Stage::Starting(bring_up) => return self.bring_up(bring_up, now),
             Stage::Away(at) if now < at => Stage::Away(at),
             Stage::Away(at) => self.look(at, now),
@@ -356,10 +358,27 @@ impl Warden {
 
     /// Blocks. The cores must have stopped.
     pub fn shut_down(self) -> Result<(), String> {
-        match self.stage {
-            Stage::Serving(controller) => controller.shut_down().map_err(|error| error.to_string()),
-            _ if self.cache.is_dirty() => Err("it is not serving, so its cache could not be saved".into()),
-            _ => Ok(()),
+        let controller = match self.stage {
+            Stage::Serving(controller) => Some(controller),
+            Stage::Starting(bring_up) => finish(bring_up, self.last_step),
+            _ => None,
+        };
+        match controller {
+            Some(controller) => controller.shut_down().map_err(|error| error.to_string()),
+            None if self.cache.is_dirty() => Err("it is not serving, so its cache could not be saved".into()),
+            None => Ok(()),
         }
     }
+}
+
+/// A drive must not be disabled while it is becoming ready, and only one that is up saves its cache.
+fn finish(mut bring_up: BringUp, since: Nanos) -> Option<Controller> {
+    for now in (since..since + LAST_CHANCE).step_by(MILLISECOND as usize) {
+        match bring_up.step(now).ok()? {
+            ControlFlow::Break(controller) => return Some(controller),
+            ControlFlow::Continue(waiting) => bring_up = waiting,
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    None
 }
