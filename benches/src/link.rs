@@ -7,6 +7,7 @@ use std::process::{self, Command};
 
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub const TARGET_END: &str = "target";
 pub const HOST_END: &str = "host";
@@ -53,6 +54,11 @@ impl Link {
 
 fn namespace() -> Result<File> {
     Ok(File::open("/proc/thread-self/ns/net")?)
+}
+
+pub fn allow_many_sockets() -> Result<()> {
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?)
 }
 
 /// Call it at the host's end: a sender would learn of a drop at its own.

@@ -9,11 +9,15 @@ mod idle;
 mod instructions;
 mod link;
 mod memory;
+mod neighbours;
+mod plain;
 mod ratio;
 mod report;
+mod scale;
 mod server;
 mod setup;
 mod side;
+mod soak;
 mod spdk;
 mod trouble;
 mod turns;
@@ -25,7 +29,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 #[derive(Parser)]
-#[command(about = "Measures shunt. Without a command, every benchmark runs.")]
+#[command(about = "Measures shunt. Without a command, every benchmark but the soak runs.")]
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
@@ -75,6 +79,15 @@ enum Command {
     Idle,
     /// What a snapshot for `shunt top` costs the data core, with 10 connections and with 1,000, as root
     Watching,
+    /// A host's IOPS beside one that misbehaves, as root
+    Neighbours,
+    /// Time and memory with 1,000 and 10,000 connections, and with 100 and 1,000 namespaces, as root
+    Scale,
+    /// The target that `scale` starts
+    #[command(hide = true)]
+    Scaled { size: String },
+    /// Verified I/O with loss, reconnects and changes for half an hour, as root
+    Soak(soak::Arguments),
     /// shunt beside SPDK's target, under SPDK's own generator, as root
     Versus,
     /// Runs a matrix of work on several targets, and writes one HTML page with JSON beside it
@@ -103,6 +116,10 @@ fn main() -> Result<()> {
         Some(Command::Trouble) => trouble::run(&options),
         Some(Command::Idle) => idle::run(&options),
         Some(Command::Watching) => watching::run(&options),
+        Some(Command::Neighbours) => neighbours::run(&options),
+        Some(Command::Scale) => scale::run(&options),
+        Some(Command::Scaled { size }) => scale::serve(&serde_json::from_str(&size)?),
+        Some(Command::Soak(arguments)) => soak::run(&arguments, &options),
         Some(Command::Versus) => versus::run(&options),
         Some(Command::Side { setup }) => side::serve(&serde_json::from_str(&setup)?),
         Some(Command::Report(arguments)) => report::run(&arguments, &options),
@@ -118,6 +135,8 @@ fn main() -> Result<()> {
             trouble::run,
             idle::run,
             watching::run,
+            neighbours::run,
+            scale::run,
             versus::run,
         ]
         .into_iter()

@@ -21,28 +21,41 @@ pub enum Running {
     Spdk(SpdkTarget),
 }
 
-fn config(transport: TransportConfig, namespaces: Vec<NamespaceConfig>, cpus: &[usize]) -> Config {
+pub fn config(transport: TransportConfig, namespaces: Vec<NamespaceConfig>, cpus: &[usize]) -> Config {
     let ports = vec![PortConfig::new(transport, TARGET, ADDRESS.port(), ADDRESS.port())];
     let subsystem = SubsystemConfig::open(sim::subsystem(), namespaces);
     Config { cores: cpus.into(), ..Config::new(ports, vec![subsystem]) }
 }
 
+/// Prepares the target's end of the link for it.
+pub fn transport(server: &Server) -> Result<TransportConfig> {
+    match server {
+        Server::Xdp => {
+            return Ok(TransportConfig::Xdp(XdpConfig::new(Interface::Name(TARGET_END.into()), 24)));
+        }
+        Server::TunedKernel => std::fs::write("/proc/sys/net/ipv4/tcp_rto_min_us", "2000")
+            .context("the retransmission floor can be set from Linux 6.11 on")?,
+        Server::Kernel | Server::Spdk(_) => {}
+    }
+    link::run(&format!("ip address add {TARGET}/24 dev {TARGET_END}")).map(|()| TransportConfig::Kernel)
+}
+
+/// The bytes that a process has in memory, hugepages included.
+pub fn memory_of(process: u32) -> Result<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status"))?;
+    let kib = |key| -> Option<u64> {
+        status.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
+    };
+    Ok((kib("VmRSS:").context("the target has ended")? + kib("HugetlbPages:").unwrap_or(0)) << 10)
+}
+
 impl Running {
     /// Call it at the target's end.
     pub fn start(setup: &Setup, cpus: &[usize]) -> Result<Self> {
-        if !matches!(setup.server, Server::Xdp) {
-            link::run(&format!("ip address add {TARGET}/24 dev {TARGET_END}"))?;
+        let transport = transport(&setup.server)?;
+        if let Server::Spdk(spdk) = &setup.server {
+            return SpdkTarget::start(spdk, setup, ADDRESS, cpus).map(Self::Spdk);
         }
-        let transport = match &setup.server {
-            Server::Spdk(spdk) => return SpdkTarget::start(spdk, setup, ADDRESS, cpus).map(Self::Spdk),
-            Server::Xdp => TransportConfig::Xdp(XdpConfig::new(Interface::Name(TARGET_END.into()), 24)),
-            Server::Kernel => TransportConfig::Kernel,
-            Server::TunedKernel => {
-                std::fs::write("/proc/sys/net/ipv4/tcp_rto_min_us", "2000")
-                    .context("the retransmission floor can be set from Linux 6.11 on")?;
-                TransportConfig::Kernel
-            }
-        };
         let backend = match (setup.backend, setup.namespace_size) {
             (Backend::Ram, size) => BackendConfig::Ram { size },
             (Backend::Null, size) => BackendConfig::Null { size },
@@ -74,14 +87,8 @@ impl Running {
         })
     }
 
-    /// The bytes that its process has in memory, hugepages included.
     pub fn memory(&self) -> Result<u64> {
-        let id = if let Self::Spdk(target) = self { target.process_id() } else { std::process::id() };
-        let status = std::fs::read_to_string(format!("/proc/{id}/status"))?;
-        let kib = |key| -> Option<u64> {
-            status.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?.parse().ok()
-        };
-        Ok((kib("VmRSS:").context("the target has ended")? + kib("HugetlbPages:").unwrap_or(0)) << 10)
+        memory_of(if let Self::Spdk(target) = self { target.process_id() } else { std::process::id() })
     }
 
     pub fn stop(self) -> Result<()> {

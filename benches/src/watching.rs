@@ -4,7 +4,6 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use shunt_dataplane::host::{self, Host, Op};
 use shunt_dataplane::sim;
 
@@ -20,8 +19,7 @@ const IO_QUEUES: u16 = 9;
 const REST: Duration = Duration::from_millis(40);
 
 pub fn run(options: &Options) -> Result<()> {
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    link::allow_many_sockets()?;
     let (most_hosts, snapshots) = if options.brief { (2, 1) } else { (100, 60) };
     println!("| Case | Data core, µs | At one a second, % of it | Other threads, µs |\n|---|---|---|---|");
     for (transport, server) in SERVERS {

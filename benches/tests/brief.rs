@@ -45,4 +45,5 @@ fn over_veth() {
         return writeln!(std::io::stderr(), "SKIPPED: the veth benchmark needs root").unwrap();
     }
     assert_eq!(["veth", "trouble", "idle", "watching"].map(rows), [4, 7, 8, 4]);
+    assert_eq!(["neighbours", "scale", "soak"].map(rows), [8, 18, 10]);
 }

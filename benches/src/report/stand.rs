@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use nix::sys::prctl::set_pdeathsig;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use shunt_dataplane::config::{
@@ -104,8 +103,7 @@ pub fn serve(plan: &Plan) -> Result<()> {
     stop::catch()?;
     // If its parent is killed while it is frozen, it wakes, finds its input at an end, and cleans up.
     set_pdeathsig(Signal::SIGCONT)?;
-    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
+    link::allow_many_sockets()?;
     let (mut stand, greeting) = match Stand::start(plan) {
         Ok(started) => started,
         Err(error) => return answer::<()>(Err(error)),
