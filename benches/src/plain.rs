@@ -97,6 +97,11 @@ impl Queue {
         self.submit(command, data).and_then(|()| self.wait())
     }
 
+    /// Closes it once the target has, which would otherwise wait for that.
+    pub fn outlast(mut self) {
+        let _ = self.stream.read(&mut [0]);
+    }
+
     /// For the one answer that is due, and returns its result.
     fn wait(&mut self) -> Result<u64> {
         self.stream.write_all(&std::mem::take(&mut self.out))?;

@@ -12,7 +12,7 @@ use shunt_fabric::host::command;
 
 use crate::idle::{SERVERS, apart};
 use crate::link::{self, Link};
-use crate::plain::{self, PlainHost};
+use crate::plain::{self, PlainHost, Queue};
 use crate::setup::Server;
 use crate::{Options, cpu, server};
 
@@ -100,6 +100,7 @@ fn measure(size: &Size) -> Result<Figures> {
             })
         })?;
         writeln!(target.stdin.as_ref().expect("it is piped"))?;
+        hosts.into_iter().flatten().for_each(Queue::outlast);
         let rest = hear()?;
         Ok([started[0], connect, io, rest[0], rest[1], rest[2], started[1], rest[3]])
     });

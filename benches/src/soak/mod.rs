@@ -79,7 +79,7 @@ fn watch(
     println!("|---|---|---|---|---|---|---|---|");
     let (since, mut rng, mut changes) = (Instant::now(), Rng::with_seed(1), 0);
     for row in 1..=ROWS {
-        while since.elapsed() < time * row / ROWS {
+        while since.elapsed() < time * row / ROWS || tally.verified.load(Relaxed) == 0 {
             ensure!(goes_on(), "a host has ended");
             thread::sleep(pause);
             change(&mut config, folder, &mut rng);

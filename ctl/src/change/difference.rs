@@ -48,11 +48,18 @@ fn pairs<'a, T, K: PartialEq>(
     new: &'a [T],
     key: impl Fn(&T) -> K,
 ) -> Vec<(Option<&'a T>, Option<&'a T>)> {
-    let (old_keys, new_keys): (Vec<_>, Vec<_>) =
-        (old.iter().map(&key).collect(), new.iter().map(&key).collect());
-    let gone = old.iter().zip(&old_keys).filter(|(_, key)| !new_keys.contains(key));
-    let was = |key| old_keys.iter().position(|old| old == key).map(|index| &old[index]);
-    let present = new.iter().zip(&new_keys).map(|(new, key)| (was(key), Some(new)));
+    let (old_keys, mut stays, mut next) = (Vec::from_iter(old.iter().map(&key)), vec![false; old.len()], 0);
+    let pair = |new| {
+        // Entries mostly keep their order, so the search goes on from the last find.
+        let wanted = key(new);
+        let found = (next..old.len()).chain(0..next).find(|&index| old_keys[index] == wanted);
+        if let Some(index) = found {
+            (stays[index], next) = (true, index + 1);
+        }
+        (found.map(|index| &old[index]), Some(new))
+    };
+    let present: Vec<_> = new.iter().map(pair).collect();
+    let gone = old.iter().zip(stays).filter(|(_, stays)| !stays);
     gone.map(|(old, _)| (Some(old), None)).chain(present).collect()
 }
 

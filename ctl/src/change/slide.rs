@@ -1,6 +1,6 @@
 //! Catches a deleted ram or null entry whose NSID has gone to the next one. They have no name but their place.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use shunt_dataplane::config::{BackendConfig, Config, NamespaceConfig, Nqn};
 use toml_edit::DocumentMut;
@@ -42,10 +42,12 @@ pub fn look_alike(one: &NamespaceConfig, other: &NamespaceConfig) -> bool {
 }
 
 pub fn refuse(old: &Config, was: &Nameless, new: &Settings, now: &Nameless) -> Result<(), String> {
+    let old: BTreeMap<_, _> = old.subsystems.iter().map(|old| (&old.nqn, old)).collect();
     for (position, subsystem) in new.target.subsystems.iter().enumerate() {
         let nqn = &subsystem.nqn;
-        let served = old.subsystems.iter().filter(|old| old.nqn == *nqn).flat_map(|old| &old.namespaces);
-        let is_gone = |old: &&NamespaceConfig| subsystem.namespaces.iter().all(|new| new.nsid != old.nsid);
+        let served = old.get(nqn).into_iter().flat_map(|old| &old.namespaces);
+        let nsids: BTreeSet<_> = subsystem.namespaces.iter().map(|new| new.nsid).collect();
+        let is_gone = |old: &&NamespaceConfig| !nsids.contains(&old.nsid);
         for gone in served.filter(is_gone).filter(|old| was.has(nqn, old)) {
             let may_be_it =
                 |own: &NamespaceConfig| own.nsid < gone.nsid && now.has(nqn, own) && look_alike(own, gone);
