@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use shunt_dataplane::config::{BackendConfig, NamespaceConfig};
 use shunt_dataplane::sim::{Addressing, Setup, Storage, World};
@@ -40,6 +41,12 @@ impl Probe {
     fn send(&mut self, queue: QueueId, command: Command, data: &[u8]) -> (Status, Vec<u8>) {
         self.poison((command.data.length.get() / 512 + 16).min(256));
         let number = self.rig[queue].submit(command, data);
+        // A file takes real time, so the clock must not jump.
+        let since = Instant::now();
+        while self.rig[queue].outstanding() > 0 && !self.rig[queue].has_ended {
+            assert!(since.elapsed() < Duration::from_secs(60), "{command:?}");
+            self.rig.round(0);
+        }
         let answer = self.rig.answer(queue, number);
         assert_eq!(self.poisoned[1].get(), 0, "{command:?}");
         (answer.status, answer.data)
