@@ -110,7 +110,7 @@ mod x86 {
     use std::arch::x86_64::*;
 
     /// # Safety
-    /// With `COPY`, `target` is valid for `source.len()` bytes.
+    /// With `COPY`, `target` is valid for `source.len()` bytes, none of which is in `source`.
     #[inline]
     pub unsafe fn sum<const COPY: bool>(target: *mut u8, source: &[u8]) -> Option<u64> {
         // SAFETY: the CPU has the feature, and the caller vouches for `target`.
@@ -125,6 +125,8 @@ mod x86 {
         }
     }
 
+    /// # Safety
+    /// As for [`sum`], on a CPU that has these features.
     #[target_feature(enable = "avx512f,avx512bw")]
     unsafe fn avx512<const COPY: bool>(target: *mut u8, source: &[u8]) -> u64 {
         let (mut all, mut high) = (_mm512_setzero_si512(), _mm512_setzero_si512());
@@ -133,7 +135,8 @@ mod x86 {
             high = _mm512_add_epi64(high, _mm512_srli_epi64::<32>(data));
         };
         let (blocks, rest) = source.as_chunks::<64>();
-        // SAFETY: every block lies in the source, and the mask confines the last access to `rest`.
+        // SAFETY: every block lies in the source, the target is as long, and the mask confines the last
+        // accesses to the length of `rest`.
         unsafe {
             for (index, block) in blocks.iter().enumerate() {
                 let mut data = _mm512_loadu_si512(block.as_ptr().cast());
@@ -155,6 +158,8 @@ mod x86 {
         _mm512_reduce_add_epi64(_mm512_add_epi64(low, high)) as u64
     }
 
+    /// # Safety
+    /// As for [`sum`], on a CPU that has this feature.
     #[target_feature(enable = "avx2")]
     pub(super) unsafe fn avx2<const COPY: bool>(target: *mut u8, source: &[u8]) -> u64 {
         let (mut all, mut high) = (_mm256_setzero_si256(), _mm256_setzero_si256());

@@ -62,7 +62,8 @@ impl Window {
 
 impl Buffer for Window {
     fn bytes(&self) -> &[u8] {
-        // SAFETY: the bytes are inside the memory, which this keeps, and belong to this command alone.
+        // SAFETY: the bytes are inside the memory, which this keeps. That no other window overlaps them is
+        // not checked here: fio gives each of its commands a buffer of its own.
         unsafe { slice::from_raw_parts(self.first(), self.len) }
     }
 

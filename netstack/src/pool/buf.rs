@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::ptr::NonNull;
 
-use super::{FRAME_SIZE, Frame, Shelf};
+use super::{FRAME_SIZE, Frame, RETIRED, Shelf};
 use crate::checksum::{self, Sum};
 
 /// Bytes of one frame. Clones share the frame; only a frame's sole reference may write to it.
@@ -125,6 +125,11 @@ impl Buf {
         let sum = checksum::copy(&mut self.frame_mut()[end..end + count], &source[..count]);
         (self.len, self.sum) = (self.len + count as u16, None);
         (count, sum)
+    }
+
+    /// Keeps the frame out of every pool for good, as a NIC may still use it. The region can still be freed.
+    pub(crate) fn retire(self) {
+        self.frame().home.set(RETIRED);
     }
 
     /// Asks the CPU to fetch up to the first `len` bytes.

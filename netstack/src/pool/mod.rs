@@ -23,6 +23,9 @@ pub use region::{Region, Share};
 /// A frame holds one packet, or one page of a drive's data.
 pub const FRAME_SIZE: usize = 4096;
 
+/// The home of a frame that is never used again.
+const RETIRED: u16 = u16::MAX;
+
 /// What is known of one frame. Only the thread that holds the frame touches the cells.
 struct Frame {
     bytes: *mut u8,
@@ -66,7 +69,7 @@ impl Shelf {
         if frame.home.get() == self.share {
             push(&self.free, frame);
             self.available.set(self.available.get() + 1);
-        } else {
+        } else if frame.home.get() != RETIRED {
             push(&self.to_return, frame);
         }
     }
@@ -84,6 +87,8 @@ impl Shelf {
         }
     }
 
+    /// # Safety
+    /// Nothing else refers to the shelf.
     #[cold]
     unsafe fn destroy(shelf: *const Self) {
         // SAFETY: `Pool::new` made the box, and the caller is its last user.

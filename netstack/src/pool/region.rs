@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::io;
 use std::ops::Range;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use super::{FRAME_SIZE, Frame};
+use super::{FRAME_SIZE, Frame, RETIRED};
 
 const HUGEPAGE_BITS: u8 = 21;
 
@@ -44,7 +44,9 @@ impl Region {
             let _ = mapping.advise(Advice::HugePage);
         }
         let base = NonNull::new(mapping.as_mut_ptr()).expect("a mapping has an address");
-        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        // No id comes twice, or a loan could be accepted for a frame that is in use.
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed).try_into().map_err(io::Error::other)?;
         let frame = |index: usize| Frame {
             bytes: base.as_ptr().wrapping_add(index * FRAME_SIZE),
             iova: iova + (index * FRAME_SIZE) as u64,
@@ -54,7 +56,7 @@ impl Region {
             home: Cell::new(0),
         };
         Ok(Arc::new(Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            id,
             frames: (0..frames).map(frame).collect(),
             base,
             iova,
@@ -68,7 +70,8 @@ impl Region {
     pub fn share(self: &Arc<Self>, frames: usize) -> Share {
         let mut given = self.given.lock().expect("no holder of this lock goes on after a panic");
         let (id, start) = *given;
-        assert!(start + frames <= self.frames.len(), "the region is sized for its shares");
+        // A sum that wrapped would give two cores the same frames.
+        assert!(frames <= self.frames.len() - start && id < RETIRED, "the region is sized for its shares");
         *given = (id + 1, start + frames);
         Share { region: Arc::clone(self), id, frames: start..start + frames }
     }

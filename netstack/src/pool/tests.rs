@@ -71,3 +71,22 @@ fn a_remembered_checksum_never_outlives_its_bytes() {
         assert_eq!(buf.sum(), crate::checksum::of(&buf));
     }
 }
+
+#[test]
+#[should_panic(expected = "sized for its shares")]
+fn no_size_of_share_wraps_round_to_frames_that_are_taken() {
+    let region = Region::anonymous(2, 0).unwrap();
+    region.share(1);
+    region.share(usize::MAX);
+}
+
+#[test]
+fn a_retired_frame_never_returns_and_does_not_keep_its_region() {
+    let pool = pool(2);
+    let (buf, region) = (pool.take().unwrap(), Arc::downgrade(pool.region()));
+    buf.clone().retire();
+    drop(buf);
+    assert!(pool.available() == 1 && pool.next_to_return().is_none());
+    drop(pool);
+    assert!(region.upgrade().is_none());
+}

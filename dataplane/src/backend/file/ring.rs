@@ -106,7 +106,8 @@ impl Ring {
             }
         };
         // SAFETY: the entry points only at a static, and at the slot's vectors and frames. Those stay as they
-        // are while it is busy, and the frames are never given back if it stays so.
+        // are while it is busy. If the ring is dropped first the frames are never given back, and the kernel
+        // has either copied the vectors in `submit` or will never see them.
         unsafe { self.enter(entry, slot) }
     }
 

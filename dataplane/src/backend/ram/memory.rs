@@ -27,7 +27,7 @@ struct Extent {
 }
 
 /// A namespace's memory: what it began with, and a mapping for each time that it grew.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(in crate::backend) struct Extents(Vec<Extent>);
 
 impl Extents {
@@ -55,15 +55,15 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    /// It is called once for a namespace, so that all handles have the same stripes.
-    pub fn share(extents: Extents, cores: usize) -> impl Iterator<Item = Self> {
+    /// Makes every handle that the first `len` bytes of `mapping` will ever have, so that all have the same stripes.
+    pub fn share(mapping: MmapMut, len: usize, cores: usize) -> (Extents, Vec<Self>) {
+        let mut extents = Extents(Vec::new());
+        extents.push(mapping, len);
         let stripes = (cores > 1).then(|| Arc::new(std::array::from_fn(|_| Stripe::default())));
-        let first = extents.0[0].clone();
-        (0..cores).map(move |_| Self {
-            first: first.clone(),
-            extents: extents.clone(),
-            stripes: stripes.clone(),
-        })
+        let handle =
+            |_| Self { first: extents.0[0].clone(), extents: extents.clone(), stripes: stripes.clone() };
+        let handles = (0..cores).map(handle).collect();
+        (extents, handles)
     }
 
     pub fn grow(&mut self, extents: &Extents) {
@@ -167,9 +167,7 @@ mod tests {
     #[test]
     fn a_held_range_turns_others_away_and_a_refusal_holds_nothing() {
         let all = 0..GRANULE * (STRIPES + 2);
-        let mut extents = Extents::default();
-        extents.push(MmapMut::map_anon(all.end).unwrap(), all.end);
-        let mut handles: Vec<_> = Memory::share(extents, 2).collect();
+        let (_, mut handles) = Memory::share(MmapMut::map_anon(all.end).unwrap(), all.end, 2);
         let [first, second] = &mut handles[..] else { unreachable!() };
         let outcomes = first.try_with(2 * GRANULE..2 * GRANULE + 512, |_| {
             [0..2 * GRANULE + 1, all.clone(), 0..2 * GRANULE, 3 * GRANULE..4 * GRANULE]

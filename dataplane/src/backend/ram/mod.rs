@@ -21,8 +21,7 @@ const MAX_COPIES: usize = 128;
 pub(super) fn open(size: u64, block_size: u32, cores: usize) -> Result<Device, String> {
     let blocks = whole_blocks(size, block_size)?;
     let (mapping, hugepages) = room::take(size)?;
-    let mut extents = Extents::default();
-    extents.push(mapping, size as usize);
+    let (extents, handles) = Memory::share(mapping, size as usize, cores);
     let seed = |memory| -> BackendSeed {
         Box::new(move || {
             let copies = Vec::with_capacity(MAX_COPIES);
@@ -39,7 +38,7 @@ pub(super) fn open(size: u64, block_size: u32, cores: usize) -> Result<Device, S
             label: None,
             description: describe(hugepages),
         },
-        backends: Memory::share(extents.clone(), cores).map(seed).collect(),
+        backends: handles.into_iter().map(seed).collect(),
         upkeep: Arc::new(Grower { block_size, extents: Mutex::new(extents) }),
         close: Box::new(|| Ok(())),
     })

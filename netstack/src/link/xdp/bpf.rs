@@ -30,6 +30,8 @@ pub(super) struct Map<const KEY: usize> {
 
 impl<const KEY: usize> Map<KEY> {
     pub(super) fn new(kind: libbpf::bpf_map_type, name: &CStr, entries: usize) -> io::Result<Self> {
+        // For some other kinds the kernel reads a value for each CPU.
+        assert!(matches!(kind, libbpf::BPF_MAP_TYPE_HASH | libbpf::BPF_MAP_TYPE_XSKMAP));
         let (key, value) = (KEY as u32, size_of::<u32>() as u32);
         // SAFETY: the name is a C string, options may be absent, and the descriptor is new.
         let fd = unsafe {

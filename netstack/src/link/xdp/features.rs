@@ -26,6 +26,10 @@ impl Feature {
         // SAFETY: it answers with a count for each set in the 64-bit mask, which has one.
         let count =
             unsafe { ethtool(interface, &[ETHTOOL_GSSET_INFO, 0, 1 << ETH_SS_FEATURES, 0], 1)? }[0] as usize;
+        // The kernel may have left the count out. It would still write every name, whatever room it is told of.
+        if count == 0 {
+            return Ok(None);
+        }
         // SAFETY: it answers with `count` names, a number that is fixed when the kernel is built.
         let names = unsafe {
             ethtool(interface, &[ETHTOOL_GSTRINGS, ETH_SS_FEATURES, count as u32], count * NAME_WORDS)?

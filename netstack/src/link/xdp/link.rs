@@ -44,7 +44,7 @@ pub struct XdpLink {
 }
 
 impl XdpLink {
-    /// Makes the core's pool, and starts to receive. The frames in the fill rings are lost with the link.
+    /// Makes the core's pool, and starts to receive. The frames that the kernel has are lost with the link.
     pub fn new(mut seed: XdpSeed) -> Self {
         let pool = Pool::new(seed.share);
         let sender = |ring| Sender::new(ring, pool.region().iova(), seed.zero_copy, seed.info);

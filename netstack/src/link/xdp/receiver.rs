@@ -223,8 +223,6 @@ impl Drop for Receiver {
     /// A frame cannot be taken back from a fill ring, and the NIC may write to it until some time after the
     /// socket has closed. So these frames never return to the pool, where a drive's data could land in them.
     fn drop(&mut self) {
-        for buf in self.slots.iter_mut().filter_map(Option::take) {
-            let _lost = self.pool.lend(buf);
-        }
+        self.slots.iter_mut().filter_map(Option::take).for_each(Buf::retire);
     }
 }

@@ -132,7 +132,7 @@ impl Sender {
     fn publish(&mut self, end: u32) -> bool {
         let fresh = self.ring.send.published() != end;
         if fresh {
-            // SAFETY: `held` keeps the parts from being written to until they complete.
+            // SAFETY: `held` keeps the parts from being written to until they complete, or are retired.
             unsafe { self.ring.send.publish(end) };
         }
         fresh
@@ -225,5 +225,14 @@ impl Sender {
             }
         });
         count > 0
+    }
+}
+
+impl Drop for Sender {
+    /// The NIC may read a part until some time after the socket has closed, and would send what the frame's
+    /// next user wrote there.
+    fn drop(&mut self) {
+        let with_kernel = self.with_kernel();
+        self.held.drain(..with_kernel).for_each(|(_, buf)| buf.retire());
     }
 }
