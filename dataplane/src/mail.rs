@@ -2,10 +2,11 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use shunt_netstack::Bell;
+use shunt_netstack::sync::AtomicUsize;
 
 /// With this many letters unread, posters drop all that may be lost, so those never crowd out the rest.
 const BEHIND: usize = 1024;
@@ -79,5 +80,43 @@ impl<T> Inbox<T> {
 
     pub fn waker(&self) -> BorrowedFd<'_> {
         self.shared.bell.as_fd()
+    }
+}
+
+#[cfg(all(test, feature = "loom"))]
+mod models {
+    use std::iter;
+
+    use shunt_netstack::sync::model::{check, is_rung, spawn};
+
+    use super::*;
+
+    /// The reader looks and tries to sleep once for each of a poster's letters, and reads on only if it is woken.
+    fn gets_every_letter(posters: usize, letters: usize) -> bool {
+        let (post, inbox) = mailbox().unwrap();
+        let poster = |post: Post<()>| spawn(move || (0..letters).for_each(|_| post.send(())));
+        let threads = Vec::from_iter(iter::repeat_n(post, posters).map(poster));
+        let (mut read, mut is_asleep) = (0, false);
+        for _ in 0..letters {
+            read += usize::from(inbox.next().is_some());
+            is_asleep = inbox.doze();
+        }
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        if !is_asleep || is_rung(inbox.waker()) {
+            read += iter::from_fn(|| inbox.next()).count();
+        }
+        read == posters * letters
+    }
+
+    #[test]
+    fn no_letter_is_slept_through() {
+        let flaws = ["split fetch_add", "split fetch_sub", "relaxed fence", "relaxed fence"];
+        assert_eq!(check(|| gets_every_letter(2, 1)), flaws);
+    }
+
+    #[test]
+    fn a_late_ring_for_one_sleep_does_not_spoil_the_next() {
+        let flaws = ["split fetch_sub", "relaxed fence", "relaxed fence"];
+        assert_eq!(check(|| gets_every_letter(1, 2)), flaws);
     }
 }

@@ -2,9 +2,11 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::Ordering;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::eventfd::EfdFlags;
+
+use crate::sync::{AtomicBool, EventFd, fence};
 
 /// The sleeper calls `doze`, looks for work once more, sleeps on the descriptor, and calls `wake`. Whoever
 /// has left it work calls `ring`.

@@ -14,6 +14,8 @@ mod pool;
 mod rate;
 mod send_queue;
 mod stack;
+#[doc(hidden)]
+pub mod sync;
 mod tap;
 mod tcp;
 mod transport;

@@ -3,11 +3,10 @@
 use std::io::{Read, Write};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use rtrb::{Consumer, Producer, RingBuffer};
+use std::sync::atomic::Ordering;
 
 use crate::link::Part;
+use crate::sync::{AtomicU64, Consumer, Producer, RingBuffer};
 use crate::{Buf, Nanos};
 
 /// In front of each packet in the ring: its time, the bytes kept, and its length.
@@ -187,5 +186,25 @@ mod tests {
                 (0..64).for_each(|len| assert_eq!(involves(&frame[..len], peer), len >= end));
             }
         }
+    }
+}
+
+#[cfg(all(test, feature = "loom"))]
+mod models {
+    use super::*;
+    use crate::sync::model::{check, spawn};
+
+    /// The tap has no ordering of its own to weaken: this is about a reader that finds half a packet.
+    #[test]
+    fn each_packet_is_read_whole_or_counted_as_lost() {
+        check(|| {
+            let ((mut tap, mut reader), mut packets) = (Tap::new(HEADER_LEN + 8, 9, None, || 7), Vec::new());
+            let core = spawn(move || (0..2).for_each(|_| tap.record(b"ab", [&b"c"[..]].into_iter())));
+            (0..2).for_each(|_| reader.take(&mut packets));
+            core.join().unwrap();
+            reader.take(&mut packets);
+            let sent = TappedPacket { time: 7, len: 3, bytes: b"abc".into() };
+            packets.iter().all(|packet| *packet == sent) && packets.len() as u64 + reader.lost() == 2
+        });
     }
 }

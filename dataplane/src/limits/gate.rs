@@ -4,8 +4,9 @@
 //! add, and so learns when its turn is. No core has a share of its own, so it does not matter where the load is.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
+use shunt_netstack::sync::AtomicU64;
 use shunt_netstack::{MILLISECOND, Nanos, SECOND};
 
 use crate::config::Limit;
@@ -113,5 +114,30 @@ mod tests {
         });
         turns.sort_unstable();
         assert!(turns.into_iter().eq((0..80_000).map(|turn| SECOND - BURST + turn * 1000)));
+    }
+}
+
+#[cfg(all(test, feature = "loom"))]
+mod models {
+    use std::num::NonZeroU64;
+
+    use shunt_netstack::sync::model::{check, spawn};
+
+    use super::*;
+
+    #[test]
+    fn cores_that_book_and_refund_after_a_pause_lose_no_turn_and_gain_none() {
+        const ONE: Cost = Cost { commands: 1, bytes: 0 };
+        let caught = check(|| {
+            let gate = Arc::new(Gate::new(Limit { iops: NonZeroU64::new(1000), bandwidth: None }));
+            let other = Arc::clone(&gate);
+            let other = spawn(move || other.book(SECOND, ONE));
+            gate.book(SECOND, ONE);
+            gate.book(SECOND, ONE);
+            gate.refund(ONE);
+            other.join().unwrap();
+            gate.book(SECOND, ONE) == SECOND - BURST + 2 * MILLISECOND
+        });
+        assert_eq!(caught, ["split fetch_max", "split fetch_add", "split fetch_sub"]);
     }
 }

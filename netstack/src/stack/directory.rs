@@ -1,12 +1,14 @@
 //! Which core owns each connection of an interface. Any core may receive any segment, and reads this with
 //! no lock.
 
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
+
+use crate::sync::{AtomicU32, AtomicU64, sized};
 
 /// An entry is a flow's keyed hash with its owner in place of the low bits, or 0.
 const OWNER_BITS: u64 = 0xff;
-const WAYS: usize = 8;
-const HOST_BUCKETS: usize = 4096;
+const WAYS: usize = sized(8, 2);
+const HOST_BUCKETS: usize = sized(4096, 1);
 
 /// One cache line.
 #[derive(Default)]

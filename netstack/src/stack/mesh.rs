@@ -5,19 +5,18 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use rtrb::{Consumer, Producer, RingBuffer};
-
 use super::directory::Directory;
 use super::placement::Wisher;
 use crate::ip::{Mac, Neighbour};
 use crate::link::{Part, RECEIVE_BATCH};
+use crate::sync::{Consumer, Producer, RingBuffer, sized};
 use crate::{Bell, Buf, Counters, Loan, Pool};
 
 /// The most cores on one interface.
 pub const MAX_CORES: usize = 64;
 /// Frames that one core may have lent out, to all others together.
-const LOANS: usize = 4096;
-const MIN_LOANS_PER_CORE: usize = 128;
+const LOANS: usize = sized(4096, 2);
+const MIN_LOANS_PER_CORE: usize = sized(128, 2);
 const NEWS: usize = 64;
 
 enum Message {

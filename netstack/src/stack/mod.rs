@@ -6,6 +6,8 @@ mod directory;
 mod framer;
 mod input;
 mod mesh;
+#[cfg(all(test, feature = "loom"))]
+mod models;
 mod open;
 mod output;
 mod placement;

@@ -4,13 +4,14 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 
 use memmap2::{MmapMut, MmapRaw};
+use shunt_netstack::sync::{AtomicBool, sized};
 
 /// Each run of this many bytes belongs to the next stripe, round and round.
 const GRANULE: usize = 16 << 10;
-const STRIPES: usize = 1024;
+const STRIPES: usize = sized(1024, 4);
 /// Beyond this the CPU fetches ahead by itself.
 const PREFETCH: usize = 4096;
 
@@ -175,5 +176,36 @@ mod tests {
         });
         assert_eq!(outcomes, Some([false, false, true, true]));
         assert_eq!(second.try_with(all.clone(), |bytes| bytes.len()), Some(all.end));
+    }
+}
+
+#[cfg(all(test, feature = "loom"))]
+mod models {
+    use shunt_netstack::sync::model::{Plain, check, spawn};
+
+    use super::*;
+
+    #[test]
+    fn a_core_that_gets_the_bytes_has_them_alone_and_sees_the_last_write() {
+        let caught = check(|| {
+            let len = GRANULE * (STRIPES + 1);
+            let (_, handles) = Memory::share(MmapMut::map_anon(len).unwrap(), len, 2);
+            // It stands for the bytes, which loom cannot see. Its own accesses order nothing.
+            let count = Arc::new(Plain::new(0));
+            let core = |(mut memory, range): (Memory, Range<usize>)| {
+                let count = Arc::clone(&count);
+                let add =
+                    move |_: &mut [u8]| count.store(count.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+                spawn(move || (memory.try_with(range, add).is_some(), memory))
+            };
+            let ranges = [0..GRANULE + 1, GRANULE..2 * GRANULE + 1];
+            let cores = Vec::from_iter(handles.into_iter().zip(ranges).map(core));
+            let (got, mut handles): (Vec<_>, Vec<_>) =
+                cores.into_iter().map(|core| core.join().unwrap()).unzip();
+            let is_free = handles[0].try_with_parts(0..len, |_| ()).is_some();
+            let writes = got.iter().filter(|&&got| got).count();
+            is_free && writes > 0 && count.load(Ordering::Relaxed) == writes
+        });
+        assert_eq!(caught, ["relaxed swap", "split swap", "relaxed store"]);
     }
 }
