@@ -338,6 +338,11 @@ impl World {
         Ok(self.loads[index].report())
     }
 
+    /// Replaces a file in the state folder, for the next start to find.
+    pub fn plant_state_file(&mut self, name: &str, bytes: &[u8]) {
+        crate::state::Store::save(&mut self.store, name, bytes).expect("memory takes it");
+    }
+
     /// Begins the shutdown that SIGTERM asks for.
     pub fn ask_to_stop(&self) {
         self.reports.send(Report::StopWanted);

@@ -101,3 +101,21 @@ impl Iommu {
         self.read(iova, value.as_mut_bytes()).map(|()| value)
     }
 }
+
+/// Memory for the queues of a drive that a test plays itself. An access outside what it has allocated panics.
+#[derive(Default)]
+pub struct QueueMemory(Iommu);
+
+impl QueueMemory {
+    pub fn allocate(&mut self, len: usize) -> Result<Dma, Error> {
+        self.0.allocate(len)
+    }
+
+    pub fn load<T: FromBytes + IntoBytes>(&self, iova: u64) -> T {
+        self.0.load(iova).expect("the address is mapped")
+    }
+
+    pub fn store(&mut self, iova: u64, bytes: &[u8]) {
+        self.0.write(iova, bytes).expect("the address is mapped");
+    }
+}

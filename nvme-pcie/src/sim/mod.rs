@@ -23,6 +23,8 @@ use self::controller::State;
 pub use self::faults::Cure;
 use crate::{Addressing, Device, Dma, Error};
 
+pub use iommu::QueueMemory;
+
 /// The drive's only namespace.
 pub const NSID: u32 = 1;
 

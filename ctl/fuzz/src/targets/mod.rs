@@ -1,0 +1,11 @@
+//! One module for each program in `fuzz_targets/`.
+
+pub mod commands;
+pub mod config;
+pub mod control;
+pub mod dhcp;
+pub mod drive;
+pub mod frames;
+pub mod pdus;
+pub mod state;
+pub mod tcp;
