@@ -8,6 +8,7 @@ APPLIANCE_TEST_PACKAGES := openssh-client ovmf
 IMAGE_PACKAGES := cpio debian-archive-keyring dosfstools e2fsprogs fdisk mmdebstrap mtools squashfs-tools
 DEB_PACKAGES := dpkg-dev git jq
 RPM_PACKAGES := git jq rpm
+FUZZ_PACKAGES := g++
 
 CARGO ?= cargo
 BUILT := $(abspath $(or $(CARGO_TARGET_DIR),target))
@@ -20,6 +21,8 @@ TOOLS := $(CACHE)/bin
 RUN_AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/.ci/as-root"]'
 
 .PHONY: binary demo image deb rpm dist test test-all test-deb test-packages test-stable-kernel lint bench report fio-engine
+
+.PHONY: fuzz test-fuzz test-loom test-valgrind
 
 binary:
 	@$(INSTALL) $(BUILD_PACKAGES)
@@ -60,7 +63,25 @@ test: binary test-deb
 	PATH="$$PATH:$(TOOLS)" SHUNT_BIN="$(SHUNT)" $(CARGO) test --workspace $(RUN_AS_ROOT)
 
 test-all: export SHUNT_TEST_ALL := 1
-test-all: test test-packages test-stable-kernel
+test-all: test test-loom test-valgrind test-fuzz test-packages test-stable-kernel
+
+test-loom:
+	@$(INSTALL) $(BUILD_PACKAGES)
+	$(CARGO) test --workspace --features shunt-dataplane/loom --lib models
+
+test-valgrind:
+	@$(INSTALL) $(BUILD_PACKAGES) valgrind
+	$(CARGO) test --workspace --lib --config 'target."cfg(unix)".runner = ["$(CURDIR)/.ci/memcheck"]'
+
+test-fuzz:
+	$(MAKE) fuzz FUZZ_SECONDS=30
+
+# FUZZ_TARGETS="tcp pdus" runs only those, and SANITIZER=address builds them with that.
+FUZZ_SECONDS ?= 600
+fuzz:
+	@$(INSTALL) $(BUILD_PACKAGES) $(FUZZ_PACKAGES)
+	PATH="$$PATH:$(TOOLS)"; command -v cargo-fuzz >/dev/null || $(CARGO) install --locked --root "$(CACHE)" cargo-fuzz
+	PATH="$$PATH:$(TOOLS)" ctl/fuzz/run.sh "$(BUILT)/fuzz" $(FUZZ_SECONDS) $(FUZZ_TARGETS)
 
 test-deb: deb
 	@$(INSTALL) lintian
@@ -81,7 +102,7 @@ test-stable-kernel: binary
 lint:
 	@$(INSTALL) $(BUILD_PACKAGES) git shellcheck
 	$(CARGO) fmt --all --check
-	$(CARGO) clippy --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --workspace --all-targets --features shunt-fuzz/programs -- -D warnings
 	git ls-files -z '.ci/*' '*.sh' | xargs -0 shellcheck
 	.ci/cargo-deny "$(CACHE)" --locked check licenses sources
 
