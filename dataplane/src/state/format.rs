@@ -84,13 +84,36 @@ pub(super) fn load<T: Serialize + DeserializeOwned>(
     file: &str,
     without: &str,
 ) -> Result<Option<T>, StateError> {
-    store.load(file)?.map(|bytes| decode(&bytes)).transpose().map_err(|fault| {
-        let way_out = match fault {
-            Fault::Newer(_) => String::new(),
-            Fault::Damaged(_) => format!(", or move it away to {without}"),
+    let state = store.load(file)?.map(|bytes| decode(&bytes)).transpose();
+    state.map_err(|fault| fault.refusal(store, file, without))
+}
+
+impl Fault {
+    pub(super) fn refusal(&self, store: &dyn Store, file: &str, without: &str) -> StateError {
+        let way_out = match self {
+            Self::Newer(_) => String::new(),
+            Self::Damaged(_) => format!(", or move it away to {without}"),
         };
-        StateError::Store(format!("the state file {} {fault}{way_out}", store.name(file)))
-    })
+        StateError::Store(format!("the state file {} {self}{way_out}", store.name(file)))
+    }
+}
+
+impl Remembered {
+    /// A right checksum does not show that shunt wrote the file, so its values are checked too.
+    pub(super) fn load(store: &dyn Store, file: &str) -> Result<Option<Self>, StateError> {
+        const WITHOUT: &str = "start with new identities";
+        let saved: Option<Self> = load(store, file, WITHOUT)?;
+        let subsystems = || saved.iter().flat_map(|saved| saved.subsystems.values());
+        let is_nil = |namespace: &Namespace| namespace.uuid.is_nil() || namespace.nguid.is_nil();
+        let why = if !subsystems().all(|it| shunt_fabric::target::Subsystem::is_serial(&it.serial)) {
+            "a serial number is not valid"
+        } else if subsystems().any(|it| it.namespaces.values().any(is_nil)) {
+            "an identity is all zeros"
+        } else {
+            return Ok(saved);
+        };
+        Err(Fault::Damaged(why.into()).refusal(store, file, WITHOUT))
+    }
 }
 
 pub(super) fn encode(state: &impl Serialize) -> Vec<u8> {

@@ -79,7 +79,7 @@ pub(crate) struct Checkpoint(BTreeMap<String, Subsystem>, BTreeMap<Uuid, (String
 impl State {
     /// New identities come from `rng`, so outside a simulation the operating system should seed it.
     pub fn open(store: Box<dyn Store>, mut rng: Rng) -> Result<Self, StateError> {
-        let saved: Option<Remembered> = format::load(&*store, FILE_NAME, "start with new identities")?;
+        let saved = Remembered::load(&*store, FILE_NAME)?;
         let reservations = Reservations::load(&*store)?;
         let remembered = saved.clone().unwrap_or_else(|| Remembered {
             controller_cursor: rng.u16(1..=MAX_CONTROLLER_ID),

@@ -67,7 +67,13 @@ impl From<Reservation> for Record {
 
 impl Reservations {
     pub(super) fn load(store: &dyn Store) -> Result<Self, StateError> {
-        Ok(format::load(store, FILE_NAME, "let every fenced host write again")?.unwrap_or_default())
+        const WITHOUT: &str = "let every fenced host write again";
+        let saved: Self = format::load(store, FILE_NAME, WITHOUT)?.unwrap_or_default();
+        if saved.namespaces.keys().filter_map(|&namespace| saved.of(namespace)).all(|it| it.is_consistent()) {
+            return Ok(saved);
+        }
+        Err(format::Fault::Damaged("a reservation contradicts itself".into())
+            .refusal(store, FILE_NAME, WITHOUT))
     }
 
     pub fn of(&self, namespace: Uuid) -> Option<Reservation> {
@@ -168,6 +174,14 @@ mod tests {
             assert!(message.contains(cause) && message.contains(FILE_NAME), "{message}");
             assert_eq!(fs::read_to_string(folder.path().join(FILE_NAME)).unwrap(), text);
         }
+    }
+
+    #[test]
+    fn a_fence_that_nobody_holds_is_refused_by_the_files_name() {
+        let (store, unheld) = (MemoryStore::default(), Reservation { registrants: Vec::new(), ..fence() });
+        start(store.clone(), &[(1, DISK)]).unwrap().save_reservations([(DISK, Some(unheld))]).unwrap();
+        let message = start(store, &[]).err().unwrap().to_string();
+        assert!(message.contains(FILE_NAME) && message.contains("contradicts itself"), "{message}");
     }
 
     #[test]

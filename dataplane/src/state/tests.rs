@@ -15,6 +15,22 @@ fn with_uuid(uuid: u128, entry: Entry<'_>) -> Entry<'_> {
     Entry { uuid: Some(Uuid::from_u128(uuid)), ..entry }
 }
 
+#[test]
+fn a_bad_value_under_a_right_checksum_is_refused_by_the_files_name() {
+    let good = serde_json::to_string(&format::decode::<Remembered>(FIXTURE).unwrap()).unwrap();
+    for (old, new, cause) in [
+        ("5f1c0e7a9b3d2468", "", "serial"),
+        ("5f1c0e7a9b3d2468", "5f1c0e7a9b3d24685f1c0", "serial"),
+        ("6b1f3c528d0e4a779c412e5f7a90b3d6", &"0".repeat(32), "all zeros"),
+    ] {
+        let (mut store, bad) =
+            (MemoryStore::default(), serde_json::from_str::<Remembered>(&good.replace(old, new)));
+        store.save(FILE_NAME, &format::encode(&bad.unwrap())).unwrap();
+        let message = State::open(Box::new(store), Rng::with_seed(1)).err().unwrap().to_string();
+        assert!(message.contains(FILE_NAME) && message.contains(cause), "{message}");
+    }
+}
+
 /// Runs of a target, one after another, on one store.
 #[derive(Default)]
 struct Runs {

@@ -215,8 +215,7 @@ impl Subsystem {
         repeated.map_or(Ok(()), |ana| Err(ConfigError::DuplicateAna(self.nqn.clone(), ana.group)))
     }
     fn check(&self) -> Result<(), ConfigError> {
-        let is_printable = self.serial.bytes().all(|byte| (b' '..=b'~').contains(&byte));
-        if !is_printable || !(1..=MAX_SERIAL_LEN).contains(&self.serial.len()) {
+        if !Self::is_serial(&self.serial) {
             return Err(ConfigError::Serial(self.nqn.clone()));
         }
         let mut nsids = BTreeSet::new();
@@ -237,6 +236,10 @@ impl Subsystem {
             return Err(error(self.nqn.clone(), nsid));
         }
         Ok(())
+    }
+
+    pub fn is_serial(text: &str) -> bool {
+        (1..=MAX_SERIAL_LEN).contains(&text.len()) && text.bytes().all(|byte| (b' '..=b'~').contains(&byte))
     }
 
     pub(super) fn allows(&self, host: &Nqn) -> bool {

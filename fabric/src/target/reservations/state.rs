@@ -41,7 +41,7 @@ impl Reservation {
     }
 
     /// Whether commands could have led to it.
-    pub(in crate::target) fn is_consistent(&self) -> bool {
+    pub fn is_consistent(&self) -> bool {
         let (all, mut ids) = (&self.registrants, BTreeSet::from([[0; 16]]));
         let holders = all.iter().filter(|registrant| registrant.holds).count();
         let expected = self.kind.map_or(0, |kind| if kind.is_held_by_all() { all.len().max(1) } else { 1 });
