@@ -24,6 +24,9 @@ mod packets;
 #[path = "../../../dataplane/tests/hosts/queue.rs"]
 mod queue;
 #[allow(unused)]
+#[path = "../../src/restart.rs"]
+mod restart;
+#[allow(unused)]
 #[path = "../../../dataplane/tests/hosts/rig.rs"]
 mod rig;
 

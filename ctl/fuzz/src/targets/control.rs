@@ -46,6 +46,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let requests = [
         json!({"command": "stats"}),
         json!({"command": "health"}),
+        json!({"command": "accept-loss", "serial": "S1"}),
         json!({"command": "trace", "host": "nqn.x", "subsystem": null, "nsid": 1, "slower_than_ns": 5, "failed": true}),
         json!({"command": "capture", "interface": "eth1", "peer": "2001:db8::2", "snap_length": 96}),
         json!({"command": "apply", "file": "shunt.toml", "text": "cores = [1]\n"}),

@@ -11,13 +11,14 @@ use shunt_nvme_spec::{Command, opcode};
 use crate::input::{Input, bit};
 use crate::rig::Rig;
 
-const NAMES: [&str; 2] = ["state.json", "reservations.json"];
-const FIXTURES: [&str; 2] = [
+const NAMES: [&str; 3] = ["state.json", "reservations.json", "drives.json"];
+const FIXTURES: [&str; 3] = [
     include_str!("../../../../dataplane/src/state/fixtures/version-1.json"),
     include_str!("../../../../dataplane/src/state/fixtures/reservations-1.json"),
+    include_str!("../../../../dataplane/src/state/fixtures/drives-1.json"),
 ];
-/// In the first byte, above the bit that chooses the file: the rest is only the state, and is given its checksum.
-const SEAL: u8 = 1;
+/// In the first byte, above the bits that choose the file: the rest is only the state, and is given its checksum.
+const SEAL: u8 = 2;
 
 fn setup() -> Setup {
     Setup { seed: 1, cores: 1, mtu: 1500, storage: vec![Storage::Null { size: 1 << 20 }] }
@@ -39,8 +40,8 @@ fn sealed(state: &[u8]) -> Vec<u8> {
 /// Returns 1 if the target served.
 pub fn run(bytes: &[u8]) -> usize {
     let mut input = Input(bytes);
-    let (flags, mut files) = (input.byte(), [0, 1].map(|file| sealed(&sound_state(file))));
-    let file = usize::from(bit(flags, 0));
+    let (flags, mut files) = (input.byte(), [0, 1, 2].map(|file| sealed(&sound_state(file))));
+    let file = usize::from(flags & 3) % NAMES.len();
     files[file] = if bit(flags, SEAL) { sealed(input.0) } else { input.0.into() };
     let mut world = World::new(setup()).unwrap();
     NAMES.iter().zip(&files).for_each(|(name, bytes)| world.plant_state_file(name, bytes));
@@ -77,5 +78,5 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let (state, fixture) = (sound_state(file.into()), FIXTURES[usize::from(file)].as_bytes());
         [[&[file | 1 << SEAL], &state[..]].concat(), [&[file], fixture].concat()]
     };
-    [0, 1].map(seeds).concat()
+    [0, 1, 2].map(seeds).concat()
 }

@@ -1,7 +1,8 @@
 //! Whether a drive's volatile cache holds writes that hosts have been told are done.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use shunt_netstack::sync::{AtomicBool, AtomicU64};
 
 /// Time is cut into eras, each ended by the start of a flush on any core. A flush that succeeds has saved the
 /// writes that finished in its era or before. So a core stores here once an era, and not once a write.
@@ -14,7 +15,8 @@ pub(super) struct Cache {
 
 impl Cache {
     pub fn new() -> Self {
-        Self { era: 1.into(), written: 0.into(), saved: 0.into(), has_lost_writes: false.into() }
+        let [era, written, saved] = [1, 0, 0].map(AtomicU64::new);
+        Self { era, written, saved, has_lost_writes: AtomicBool::new(false) }
     }
 
     /// Call it after a write has finished, and before its host hears of that.
@@ -81,5 +83,29 @@ mod tests {
         cache.note_write();
         cache.distrust();
         assert!(cache.has_lost_writes());
+    }
+}
+
+#[cfg(all(test, feature = "loom"))]
+mod models {
+    use std::sync::Arc;
+
+    use shunt_netstack::sync::model::{check, spawn};
+
+    use super::*;
+
+    #[test]
+    fn another_cores_older_write_never_hides_one_that_a_flush_has_missed() {
+        let caught = check(|| {
+            let cache = Arc::new(Cache::new());
+            let other = Arc::clone(&cache);
+            let other = spawn(move || other.note_write());
+            let era = cache.begin_flush();
+            cache.note_write();
+            cache.note_saved(era);
+            other.join().unwrap();
+            cache.is_dirty()
+        });
+        assert_eq!(caught, ["split fetch_max"]);
     }
 }
