@@ -116,7 +116,7 @@ mod models {
 
     #[test]
     fn a_late_ring_for_one_sleep_does_not_spoil_the_next() {
-        let flaws = ["split fetch_sub", "relaxed fence", "relaxed fence"];
+        let flaws = ["split fetch_sub", "relaxed fence", "split swap", "relaxed fence"];
         assert_eq!(check(|| gets_every_letter(1, 2)), flaws);
     }
 }

@@ -31,9 +31,10 @@ macro_rules! atomic {
                 self.0.load(weakened("load", order))
             }
 
+            /// As a swap: loom lets a plain store land inside another thread's update, which no CPU does.
             #[track_caller]
             pub fn store(&self, value: $value, order: Ordering) {
-                self.0.store(value, weakened("store", order));
+                self.0.swap(value, weakened("store", order));
             }
 
             #[track_caller]
@@ -62,7 +63,7 @@ macro_rules! atomic {
 
             fn in_two_steps(&self, new: impl FnOnce($value) -> Option<$value>) -> Result<$value, $value> {
                 let old = self.0.load(Ordering::Acquire);
-                self.0.store(new(old).ok_or(old)?, Ordering::Release);
+                self.0.swap(new(old).ok_or(old)?, Ordering::Release);
                 Ok(old)
             }
         }

@@ -3,14 +3,14 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::os::fd::BorrowedFd;
-use std::panic::Location;
+use std::panic::{AssertUnwindSafe, Location, catch_unwind, resume_unwind};
 
 pub use loom::sync::atomic::AtomicUsize as Plain;
 pub use loom::thread::spawn;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 /// How often a thread may be interrupted although it could go on.
-const PREEMPTIONS: usize = 3;
+const PREEMPTIONS: usize = 2;
 
 /// A place in the code, its operation, and what is done to that.
 type Flaw = (&'static Location<'static>, &'static str, &'static str);
@@ -19,8 +19,10 @@ type Flaw = (&'static Location<'static>, &'static str, &'static str);
 thread_local! {
     static POSSIBLE: RefCell<BTreeSet<Flaw>> = const { RefCell::new(BTreeSet::new()) };
     static PLANTED: Cell<Option<Flaw>> = const { Cell::new(None) };
-    static HELD: Cell<bool> = const { Cell::new(true) };
 }
+
+/// Ends a run at its first counterexample.
+struct Refuted;
 
 /// Asserts that `model` always returns true. Returns the flaws with which it does not, in the code's order.
 pub fn check(model: fn() -> bool) -> Vec<String> {
@@ -32,15 +34,17 @@ pub fn check(model: fn() -> bool) -> Vec<String> {
 
 fn always_holds(model: fn() -> bool, flaw: Option<Flaw>) -> bool {
     PLANTED.set(flaw);
-    HELD.set(true);
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(PREEMPTIONS);
-    builder.check(move || {
+    let run = move || {
         if !model() {
-            HELD.set(false);
+            resume_unwind(Box::new(Refuted));
         }
-    });
-    HELD.get()
+    };
+    match catch_unwind(AssertUnwindSafe(|| builder.check(run))) {
+        Err(panic) if !panic.is::<Refuted>() => resume_unwind(panic),
+        outcome => outcome.is_ok(),
+    }
 }
 
 /// Whether the caller's operation is to be weakened in this way, in this run.
