@@ -122,6 +122,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
             let header = chunk(&tcp(Segment { sequence, ack, ..Segment::BARE }));
             seed.extend([&[1 << MEND | 1 << PAD | flags], &header[..], &1400u16.to_le_bytes()].concat());
         }
+        seed.extend([WAIT, 0]);
         let quoted = play(&seed).0.sent.into_iter().rfind(|it| it.datagram.len() > 1000).unwrap().datagram;
         seed.extend(frame(envelope.icmp(&[&too_big, &quoted[..60]].concat())));
         seed.extend([WAIT, 8, CONNECT]);
