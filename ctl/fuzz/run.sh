@@ -11,7 +11,8 @@ if [ "$sanitizer" != none ]; then
     # Sanitizers are not yet in stable Rust.
     export RUSTC_BOOTSTRAP=1
 fi
-for target in ${*:-$(cargo fuzz list --fuzz-dir "$project")}; do
+targets=${*:-$(cargo fuzz list --fuzz-dir "$project")}
+for target in $targets; do
     export SHUNT_FUZZ_CORPUS="$folder/corpus/$target"
     mkdir -p "$SHUNT_FUZZ_CORPUS" "$folder/findings"
     # The dev profile is optimised a little, and keeps its assertions.
