@@ -21,7 +21,11 @@ pub(super) const BOOT_ATTEMPTS: u32 = 3;
 const BOOT_LIMIT: Duration = Duration::from_secs(120);
 
 /// File names are relative to QEMU's working folder, which spares them QEMU's quoting rules.
+///
+/// With a 64-bit PCI window, a drive that returns gets its registers at 4 GiB, where shunt's IOVAs begin. The
+/// emulated drive refuses DMA to the addresses of its own registers, whatever the IOMMU maps there.
 const BOOT_ARGUMENTS: &str = "-nodefaults -display none -no-reboot -serial file:console.log \
+    -global q35-pcihost.pci-hole64-size=0 \
     -kernel image/vmlinuz -initrd image/initrd \
     -drive file=image/root.img,if=virtio,format=raw,snapshot=on \
     -virtfs local,path=share,mount_tag=rig,security_model=none";
