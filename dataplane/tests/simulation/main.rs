@@ -20,7 +20,7 @@ use plan::Kind;
 use tally::Tally;
 
 /// About a minute's worth.
-const FAULTS_IN_CI: u64 = 30_000;
+const FAULTS_IN_CI: u64 = 60_000;
 
 fn setting(name: &str) -> Option<u64> {
     let text = std::env::var(name).ok()?;
