@@ -140,11 +140,13 @@ impl Mirror {
         self.set(&format!("{}/slot", member(half)), &slot.to_string())
     }
 
-    /// md says that it is busy while its own thread has yet to act.
+    /// md says that it is busy while its own thread has yet to act, and of a slot that this has filled already.
     fn set(&self, name: &str, value: &str) -> Result<()> {
         wait_until(&format!("md to take {value} for {name}"), || {
             match fs::write(self.folder.join(name), value) {
-                Err(error) if error.kind() == std::io::ErrorKind::ResourceBusy => Ok(false),
+                Err(error) if error.kind() == std::io::ErrorKind::ResourceBusy => {
+                    Ok(self.get(name).is_ok_and(|now| now == value))
+                }
                 Err(error) => anyhow::bail!("md refuses {value} for {name}: {error}"),
                 Ok(()) => Ok(true),
             }
