@@ -28,7 +28,7 @@ impl<T: Transport> TcpLane<T> {
         let Some(door) = self.doors.iter().find(|door| door.takes(local)) else {
             return self.transport.release(id);
         };
-        let origin = Origin { port: door.port, local, discovery_only: door.discovery_only };
+        let origin = Origin { port: door.port, local, peer: peer.ip(), discovery_only: door.discovery_only };
         let crowded = !self.peers.has_room_for(peer.ip());
         if crowded || self.reports.is_overwhelmed() {
             self.refused += 1;

@@ -11,7 +11,8 @@ use super::controller::{Controller, Host};
 use super::{Action, Binding, Notice, Origin, QueueKey, Refusal, Request, Target, controller, views};
 use crate::capsule::{check_flags, require};
 use crate::limits::{
-    CONNECT_HOLD, MAX_CONTROLLERS, MAX_CONTROLLERS_PER_HOST, MAX_DISCOVERY_CONTROLLERS, MAX_HELD_CONNECTS,
+    CONNECT_HOLD, MAX_CONTROLLERS, MAX_CONTROLLERS_PER_ADDRESS, MAX_CONTROLLERS_PER_HOST,
+    MAX_DISCOVERY_CONTROLLERS, MAX_DISCOVERY_CONTROLLERS_PER_ADDRESS, MAX_HELD_CONNECTS,
     MAX_IO_QUEUES_PER_HOST, MAX_QUEUE_SIZE, MIN_ADMIN_QUEUE_SIZE, MIN_IO_QUEUE_SIZE,
 };
 use crate::{Nqn, Tag, nqn};
@@ -134,13 +135,16 @@ impl Target {
             self.controllers_of(&attempt.host).count() < MAX_CONTROLLERS_PER_HOST,
             Refusal::TooManyForHost,
         )?;
+        let of_address = self.hosts.at(attempt.origin.peer);
+        allow(of_address.all < MAX_CONTROLLERS_PER_ADDRESS, Refusal::TooManyForAddress)?;
         allow(self.controllers.len() < MAX_CONTROLLERS, Refusal::TooManyControllers)?;
         if attempt.subsystem.is_none() {
+            allow(of_address.discovery < MAX_DISCOVERY_CONTROLLERS_PER_ADDRESS, Refusal::TooManyForAddress)?;
             let discovering = self.controllers.values().filter(|controller| controller.is_discovery());
             allow(discovering.count() < MAX_DISCOVERY_CONTROLLERS, Refusal::TooManyControllers)?;
         }
         let id = self.take_controller_id(attempt.subsystem).ok_or(Refusal::TooManyControllers)?;
-        let host_index = self.hosts.add(&attempt.host.nqn, (id, attempt.subsystem));
+        let host_index = self.hosts.add(&attempt.host.nqn, attempt.origin.peer, (id, attempt.subsystem));
         let mut controller = Controller::new(id, host_index, attempt, now);
         controller.set_access(views::view(&self.config, &self.ledgers, &controller), &mut self.outbox);
         self.controllers.insert((id, attempt.subsystem), controller);
@@ -264,6 +268,7 @@ fn response(reason: Refusal) -> (Status, u64) {
         Refusal::QueueInUse => (Status::COMMAND_SEQUENCE_ERROR, 0),
         Refusal::TooManyControllers
         | Refusal::TooManyForHost
+        | Refusal::TooManyForAddress
         | Refusal::TooManyQueues
         | Refusal::StillDraining => (Status::CONNECT_CONTROLLER_BUSY, 0),
     }

@@ -1,6 +1,7 @@
-//! Each host's controllers, so that a Connect looks at no other's.
+//! Each host's controllers, and how many each address has, so that a Connect looks at no other's.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use super::Key;
 use crate::Nqn;
@@ -10,15 +11,30 @@ pub struct Hosts {
     /// Each with its index.
     by_name: BTreeMap<Nqn, (usize, BTreeSet<Key>)>,
     free_indices: BTreeSet<usize>,
+    by_address: BTreeMap<IpAddr, Counts>,
+}
+
+/// Of the controllers whose admin queues came from one address.
+#[derive(Clone, Copy, Default)]
+pub struct Counts {
+    pub all: usize,
+    pub discovery: usize,
 }
 
 impl Hosts {
+    pub fn at(&self, address: IpAddr) -> Counts {
+        self.by_address.get(&address).copied().unwrap_or_default()
+    }
+
     pub fn controllers(&self, host: &Nqn) -> impl Iterator<Item = &Key> + use<'_> {
         self.by_name.get(host).into_iter().flat_map(|(_, keys)| keys)
     }
 
     /// Returns the host's index. A new host gets the lowest that is free.
-    pub fn add(&mut self, host: &Nqn, key: Key) -> usize {
+    pub fn add(&mut self, host: &Nqn, address: IpAddr, key @ (_, subsystem): Key) -> usize {
+        let counts = self.by_address.entry(address).or_default();
+        counts.all += 1;
+        counts.discovery += usize::from(subsystem.is_none());
         let next = self.by_name.len();
         let new = || (self.free_indices.pop_first().unwrap_or(next), BTreeSet::new());
         let (index, keys) = self.by_name.entry(host.clone()).or_insert_with(new);
@@ -26,7 +42,13 @@ impl Hosts {
         *index
     }
 
-    pub fn remove(&mut self, host: &Nqn, key: Key) {
+    pub fn remove(&mut self, host: &Nqn, address: IpAddr, key @ (_, subsystem): Key) {
+        let counts = self.by_address.get_mut(&address).expect("it was counted");
+        counts.all -= 1;
+        counts.discovery -= usize::from(subsystem.is_none());
+        if counts.all == 0 {
+            self.by_address.remove(&address);
+        }
         let (index, keys) = self.by_name.get_mut(host).expect("it has a controller");
         keys.remove(&key);
         if keys.is_empty() {

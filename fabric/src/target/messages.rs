@@ -1,6 +1,6 @@
 //! What goes into the target and what comes out.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use shunt_nvme_spec::{Command, Status};
 
@@ -19,6 +19,8 @@ pub struct Origin {
     pub port: usize,
     /// The address that the host connected to.
     pub local: SocketAddr,
+    /// The address that it connected from.
+    pub peer: IpAddr,
     pub discovery_only: bool,
 }
 
@@ -132,6 +134,8 @@ pub enum Refusal {
     TooManyControllers,
     #[error("the host has too many controllers")]
     TooManyForHost,
+    #[error("the host's address has too many controllers")]
+    TooManyForAddress,
     #[error("the host has too many I/O queues")]
     TooManyQueues,
     #[error("the queue id is still in use")]

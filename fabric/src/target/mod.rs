@@ -218,7 +218,7 @@ impl Target {
         if self.controllers[&key].is_finished()
             && let Some(controller) = self.controllers.remove(&key)
         {
-            self.hosts.remove(&controller.host.nqn, key);
+            self.hosts.remove(&controller.host.nqn, controller.origin.peer, key);
         }
     }
 }

@@ -256,15 +256,41 @@ fn one_host_cannot_take_every_controller() {
 #[test]
 fn discovery_leaves_room_and_the_total_is_bounded() {
     let mut rig = Rig::new();
-    let name = |index: usize| format!("{STRANGER}-{}", index / MAX_CONTROLLERS_PER_HOST);
-    for index in 0..MAX_DISCOVERY_CONTROLLERS {
-        rig.connect(Connect::admin(&name(index), DISCOVERY));
+    for (indices, subsystem) in
+        [(0..MAX_DISCOVERY_CONTROLLERS, DISCOVERY), (MAX_DISCOVERY_CONTROLLERS..MAX_CONTROLLERS, PUBLIC)]
+    {
+        for machine in indices.map(|index| index / MAX_CONTROLLERS_PER_HOST) {
+            rig.origin.peer = [198, 51, 100, machine as u8].into();
+            rig.connect(Connect::admin(&format!("{STRANGER}-{machine}"), subsystem));
+        }
+        rig.origin = origin();
+        assert_eq!(rig.refusal(Connect::admin(ALICE, subsystem)), BUSY);
+        assert!(matches!(
+            rig.notices.last(),
+            Some(Notice::Refused { reason: Refusal::TooManyControllers, .. })
+        ));
     }
-    assert_eq!(rig.refusal(Connect::admin(ALICE, DISCOVERY)), BUSY);
-    for index in MAX_DISCOVERY_CONTROLLERS..MAX_CONTROLLERS {
-        rig.connect(Connect::admin(&name(index), PUBLIC));
+}
+
+#[test]
+fn a_machine_that_states_many_names_leaves_controllers_for_the_others() {
+    for (subsystem, most) in
+        [(PUBLIC, MAX_CONTROLLERS_PER_ADDRESS), (DISCOVERY, MAX_DISCOVERY_CONTROLLERS_PER_ADDRESS)]
+    {
+        let mut rig = Rig::new();
+        let names: Vec<_> = (0..most).map(|index| format!("{STRANGER}-{index}")).collect();
+        let admins: Vec<_> = names.iter().map(|name| rig.connect(Connect::admin(name, subsystem))).collect();
+        assert_eq!(rig.refusal(Connect::admin(ALICE, subsystem)), BUSY);
+        assert!(matches!(
+            rig.notices.last(),
+            Some(Notice::Refused { reason: Refusal::TooManyForAddress, .. })
+        ));
+        rig.drain(admins[0].queue);
+        rig.connect(Connect::admin(ALICE, subsystem));
+        assert_eq!(rig.refusal(Connect::admin(BOB, subsystem)), BUSY);
+        rig.origin.peer = [198, 51, 100, 1].into();
+        rig.connect(Connect::admin(BOB, subsystem));
     }
-    assert_eq!(rig.refusal(ALICE_DB), BUSY);
 }
 
 #[test]

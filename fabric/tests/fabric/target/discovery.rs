@@ -25,7 +25,7 @@ fn addresses(ports: &[&str], port: usize, local: &str) -> Vec<String> {
         ports: ports.iter().map(|port| port.parse().unwrap()).enumerate().collect(),
         ..config()
     });
-    rig.origin = Origin { port, local: local.parse().unwrap(), discovery_only: true };
+    rig.origin = Origin { port, local: local.parse().unwrap(), discovery_only: true, ..rig.origin };
     let describe = |entry: &Vec<u8>| {
         let address = text(&entry[512..768], ' ');
         assert_eq!(entry[1], if address.contains(':') { 2 } else { 1 }, "ADRFAM");

@@ -79,7 +79,12 @@ pub fn two_ports() -> Config {
 }
 
 pub fn origin() -> Origin {
-    Origin { port: 0, local: "192.0.2.10:4420".parse().unwrap(), discovery_only: false }
+    Origin {
+        port: 0,
+        local: "192.0.2.10:4420".parse().unwrap(),
+        peer: [192, 0, 2, 99].into(),
+        discovery_only: false,
+    }
 }
 
 /// The fields of a Connect.
