@@ -5,7 +5,9 @@ use std::path::Path;
 use shunt_fabric::target::{self, Namespace, Subsystem};
 
 use crate::backend::{DeviceInfo, identify};
-use crate::config::{AnaConfig, AnaState, BackendConfig, Config, NamespaceConfig, ReferralConfig};
+use crate::config::{
+    AnaConfig, AnaState, BackendConfig, Config, NamespaceConfig, ReferralConfig, SubsystemConfig,
+};
 use crate::control::PortEntry;
 use crate::state::{Entry, State, StateError};
 use crate::stats::NamespaceStats;
@@ -148,6 +150,27 @@ pub(crate) fn missing_file(namespace: &NamespaceConfig) -> Option<&Path> {
         BackendConfig::File { path, .. } if path.symlink_metadata().is_err() => Some(path),
         _ => None,
     }
+}
+
+/// `config` with each file that hosts know at its whole size, and a warning for each that has outgrown its entry.
+/// A kill during a resize leaves one so, and hosts may have written to the new blocks.
+pub(crate) fn with_grown_files(config: &Config, state: &State) -> (Config, Vec<String>) {
+    let (mut config, mut warnings) = (config.clone(), Vec::new());
+    for SubsystemConfig { nqn, namespaces, .. } in &mut config.subsystems {
+        for NamespaceConfig { nsid, uuid, backend, .. } in namespaces {
+            if let BackendConfig::File { path, size: Some(size) } = backend
+                && let Some(found) = path.metadata().ok().map(|it| it.len()).filter(|found| found > size)
+                && state.is_known(nqn.as_str(), *nsid, *uuid)
+            {
+                warnings.push(format!(
+                    "{nqn} namespace {nsid}: {path:?} has grown to {found} bytes, which are all served, \
+                     and `size` says {size}: correct `size`, or repeat the resize"
+                ));
+                *size = found;
+            }
+        }
+    }
+    (config, warnings)
 }
 
 /// A file that is gone, as when its filesystem is not mounted, must not come back empty as the same disk.

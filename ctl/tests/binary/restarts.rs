@@ -180,7 +180,7 @@ fn a_damaged_state_file_stops_the_start_by_name_and_is_left_alone() {
 }
 
 #[test]
-fn a_change_that_was_killed_before_the_files_rename_is_finished_by_repeating_it() {
+fn a_resize_that_was_killed_before_the_files_rename_stops_neither_the_start_nor_other_changes() {
     let site = Site::new(FILE);
     let before = fs::read(site.path("shunt.toml")).unwrap();
     let resize = format!("namespace resize {NQN} 1 16MiB -c shunt.toml");
@@ -191,11 +191,25 @@ fn a_change_that_was_killed_before_the_files_rename_is_finished_by_repeating_it(
     fs::rename(site.path("shunt.toml"), site.path("shunt.toml.shunt-new")).unwrap();
     fs::write(site.path("shunt.toml"), before).unwrap();
 
-    site.run("check -c shunt.toml").assert_refused(&["disk.img", "holds 16777216 bytes"]);
-    site.run(&resize).success();
-    let _target = site.serve();
+    let warning = ["disk.img", "has grown to 16777216 bytes"];
+    assert_has(&site.run("check -c shunt.toml").success(), &warning);
+    let target = site.serve();
+    assert_has(&target.output()[1], &warning);
+    site.run(&format!("namespace add {NQN} --backend null --size 1MiB -c shunt.toml")).success();
+    site.run(&resize.replace("16MiB", "12MiB")).assert_refused(&["would lose data"]);
     let namespace = &site.stats()["namespaces"][0];
     assert!(namespace["uuid"] == uuid && namespace["size_bytes"] == 16 << 20, "{namespace}");
+    site.run(&resize).success();
+    assert!(!site.run("check -c shunt.toml").success().contains("has grown"));
+}
+
+#[test]
+fn a_larger_file_that_was_never_served_is_still_refused() {
+    let site = Site::new(FILE);
+    File::create(site.path("disk.img")).unwrap().set_len(16 << 20).unwrap();
+    for command in ["check -c shunt.toml", "serve -c shunt.toml"] {
+        site.run(command).assert_refused(&["disk.img", "holds 16777216 bytes"]);
+    }
 }
 
 /// Holds one thread of the target in its next system call of these kinds, until the result is dropped.

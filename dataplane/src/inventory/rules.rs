@@ -101,7 +101,8 @@ fn check_same(old: &Namespace, held: &Held, new: &NamespaceConfig) -> Result<(),
     }
     let bytes = old.blocks * u64::from(old.block_size);
     match new.backend.size() {
-        Some(size) if size < bytes => {
+        // A file may have outgrown its entry before the start, which must not stop other changes.
+        Some(size) if size < bytes && Some(size) != held.backend.size() => {
             Err(format!("holds {bytes} bytes, and shrinking it to {size} would lose data"))
         }
         _ => Ok(()),

@@ -27,7 +27,7 @@ use self::roster::Roster;
 use self::taps::Taps;
 use self::watch::Watch;
 use crate::backend::{self, Opener};
-use crate::catalog::Offer;
+use crate::catalog::{Offer, with_grown_files};
 use crate::config::{Config, NamespaceConfig, Nqn};
 use crate::inventory::Inventory;
 use crate::lane::LaneSeed;
@@ -67,12 +67,14 @@ pub fn check(config: &Config) -> Result<Vec<String>, Error> {
     let cores = Choice::new(config, &plan.nics())?;
     let mut lines = plan.probe(config, cores.cpus.len())?;
 
-    for (place, name, namespace) in namespaces(config) {
+    let mut state = open_state(config, FolderStore::open_read_only)?;
+    let (grown, warnings) = with_grown_files(config, &state);
+    for (place, name, namespace) in namespaces(&grown) {
         let found = backend::probe(&namespace.backend, namespace.block_size, namespace.read_only)
             .map_err(|error| Error::at(place, error))?;
         lines.push(format!("{name}: {found}"));
     }
-    let mut state = open_state(config, FolderStore::open_read_only)?;
+    lines.extend(warnings);
     Offer::check(config, &mut state)?;
     lines.push(cores.line());
     Ok(lines)
@@ -94,7 +96,9 @@ impl Target {
         let mut opener = Opener::new(cpus.len());
         let mut inventory = Inventory::new(config);
         let known = state.known_drives(config);
-        let (draft, handover) = inventory.prepare(config, &mut |namespace, read_only| {
+        let (grown, warnings) = with_grown_files(config, &state);
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let (draft, handover) = inventory.prepare(&grown, &mut |namespace, read_only| {
             opener.open_known(&namespace.backend, namespace.block_size, read_only, known.of(namespace))
         })?;
         let as_written = config;
