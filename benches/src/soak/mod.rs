@@ -95,10 +95,19 @@ fn watch(
             since.elapsed().as_secs(),
             server::memory_of(std::process::id())? as f64 / MIB,
             heap()? as f64 / MIB,
-            snapshot.ports[0].retransmissions,
+            snapshot.ports[0].retransmissions + kernel_retransmissions()?,
         );
     }
     Ok(())
+}
+
+/// At this thread's end of the link. A kernel port does not count its own.
+fn kernel_retransmissions() -> Result<u64> {
+    let table = std::fs::read_to_string("/proc/thread-self/net/snmp")?;
+    let mut rows = table.lines().filter(|line| line.starts_with("Tcp:")).map(str::split_whitespace);
+    let mut columns = rows.next().into_iter().flatten().zip(rows.next().into_iter().flatten());
+    let found = columns.find(|&(name, _)| name == "RetransSegs");
+    Ok(found.context("the kernel counts no retransmissions")?.1.parse()?)
 }
 
 /// Bytes in memory outside the large mappings. A pool's frames come into memory as they are first used, which is
