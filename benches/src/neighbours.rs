@@ -63,7 +63,7 @@ fn measure(setup: &Setup, vice: Vice, options: &Options) -> Result<Vec<[f64; 2]>
     let pairs = link.at_host(|| {
         link::run(&format!("ip address add {HOST}/24 dev {HOST_END}"))?;
         plain::add_addresses()?;
-        let other = PlainHost::new(0, sim::subsystem())?;
+        let other = PlainHost::new(0, sim::subsystem());
         let config =
             LoadConfig { target: ADDRESS, verify: false, cpu: Some(host_cpu), ..sim::load(setup.depth) };
         let mut iops = |is_reconnecting: bool| -> Result<f64> {

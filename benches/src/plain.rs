@@ -36,6 +36,10 @@ fn address(host: usize) -> IpAddr {
     Ipv4Addr::new(192, 0, 2, 100 + (host % ADDRESSES) as u8).into()
 }
 
+pub fn name(host: usize) -> Nqn {
+    format!("nqn.2026-12.org.example:plain-{host}").parse().expect("it is valid")
+}
+
 /// Call it at the host's end.
 pub fn add_addresses() -> Result<()> {
     (0..ADDRESSES)
@@ -43,11 +47,10 @@ pub fn add_addresses() -> Result<()> {
 }
 
 impl PlainHost {
-    pub fn new(number: usize, subsystem: Nqn) -> Result<Self> {
-        let name = format!("nqn.2026-12.org.example:plain-{number}").parse()?;
-        let options = Options::new(name, (number as u128 + 1).to_le_bytes(), subsystem);
+    pub fn new(number: usize, subsystem: Nqn) -> Self {
+        let options = Options::new(name(number), (number as u128 + 1).to_le_bytes(), subsystem);
         // Long enough to need no keep-alive, and yet a timer for the target to keep.
-        Ok(Self { address: address(number), options: Options { keep_alive_ms: 600_000, ..options } })
+        Self { address: address(number), options: Options { keep_alive_ms: 600_000, ..options } }
     }
 
     /// A connection on which nothing has been said. Dropping it resets it, as Linux does.

@@ -91,7 +91,7 @@ fn measure(size: &Size) -> Result<Figures> {
     cpu::pin(cpu::pair()?.0)?;
     let figures = link.at_host(|| {
         plain::add_addresses()?;
-        let connect = |host| PlainHost::new(host, nqn(host % size.subsystems))?.connect(IO_QUEUES);
+        let connect = |host| PlainHost::new(host, nqn(host % size.subsystems)).connect(IO_QUEUES);
         let (mut hosts, connect) = timed(|| (0..size.hosts).map(connect).collect::<Result<Vec<_>>>())?;
         let ((), io) = timed(|| {
             hosts.iter_mut().flat_map(|queues| &mut queues[1..]).try_for_each(|queue| {
@@ -111,8 +111,11 @@ fn measure(size: &Size) -> Result<Figures> {
 /// The target's process. It starts, and does the rest with its hosts connected, when a line comes.
 pub fn serve(size: &Size) -> Result<()> {
     let namespace = |nsid| NamespaceConfig::new(nsid, BackendConfig::Ram { size: 64 << 10 });
-    let subsystem =
-        |number| SubsystemConfig::open(nqn(number), (1..=size.namespaces).map(namespace).collect());
+    let subsystem = |number| SubsystemConfig {
+        allow_any_host: false,
+        hosts: (number..size.hosts).step_by(size.subsystems).map(plain::name).collect(),
+        ..SubsystemConfig::open(nqn(number), (1..=size.namespaces).map(namespace).collect())
+    };
     let folder = tempfile::tempdir()?;
     let mut config = Config {
         subsystems: (0..size.subsystems).map(subsystem).collect(),

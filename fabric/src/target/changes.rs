@@ -43,6 +43,7 @@ impl Target {
         new.sort();
         self.check_succession(&new)?;
         self.now = now;
+        self.positions = new.positions();
         let old = std::mem::replace(&mut self.config, new);
         let handles: BTreeSet<_> = self.config.namespaces().map(|namespace| namespace.handle).collect();
         let numbers = old.subsystems.iter().map(|subsystem| subsystem.number);

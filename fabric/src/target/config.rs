@@ -170,10 +170,18 @@ impl Config {
         self.controller_ids.clone().unwrap_or(1..=MAX_CONTROLLER_ID)
     }
 
+    /// Hosts and namespaces are looked up by bisection, so this comes first.
     pub(super) fn sort(&mut self) {
         for subsystem in &mut self.subsystems {
             subsystem.namespaces.sort_by_key(|namespace| namespace.nsid);
+            subsystem.hosts.sort();
+            subsystem.namespaces.iter_mut().flat_map(|it| &mut it.hosts).for_each(|hosts| hosts.sort());
         }
+    }
+
+    /// Each subsystem's position, by its name.
+    pub(super) fn positions(&self) -> BTreeMap<Nqn, usize> {
+        self.subsystems.iter().map(|subsystem| subsystem.nqn.clone()).zip(0..).collect()
     }
 
     pub(super) fn subsystem(&self, number: usize) -> Option<&Subsystem> {
@@ -243,7 +251,7 @@ impl Subsystem {
     }
 
     pub(super) fn allows(&self, host: &Nqn) -> bool {
-        self.allow_any_host || self.hosts.contains(host)
+        self.allow_any_host || self.hosts.binary_search(host).is_ok()
     }
 
     pub(super) fn is_on(&self, port: usize) -> bool {
@@ -254,7 +262,6 @@ impl Subsystem {
         self.ana.iter().find(|it| (it.group, it.port) == (group, port)).map(|it| it.state).unwrap_or_default()
     }
 
-    /// The namespaces must be sorted.
     pub(super) fn namespace(&self, nsid: u32) -> Option<&Namespace> {
         Some(&self.namespaces[self.namespaces.binary_search_by_key(&nsid, |it| it.nsid).ok()?])
     }
@@ -278,7 +285,7 @@ fn are_valid(ids: &RangeInclusive<u16>) -> bool {
 
 impl Namespace {
     pub(super) fn is_visible_to(&self, host: &Nqn) -> bool {
-        self.hosts.as_ref().is_none_or(|hosts| hosts.contains(host))
+        self.hosts.as_ref().is_none_or(|hosts| hosts.binary_search(host).is_ok())
     }
     pub fn geometry(&self) -> Geometry {
         Geometry { block_shift: self.block_size.trailing_zeros() as u8, blocks: self.blocks }

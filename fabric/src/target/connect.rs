@@ -100,8 +100,8 @@ impl Target {
             return Ok(None);
         }
         allow(!origin.discovery_only, Refusal::DiscoveryOnly)?;
-        let found = self.config.subsystems.iter().find(|known| known.nqn == *name);
-        let subsystem = found.ok_or(Refusal::UnknownSubsystem)?;
+        let subsystem =
+            &self.config.subsystems[*self.positions.get(name).ok_or(Refusal::UnknownSubsystem)?];
         allow(subsystem.is_on(origin.port), Refusal::OtherPort)?;
         allow(subsystem.allows(host), Refusal::HostNotAllowed)?;
         Ok(Some(subsystem.number))

@@ -46,6 +46,8 @@ type Key = (u16, Option<usize>);
 
 pub struct Target {
     config: Config,
+    /// Of the subsystems in `config`.
+    positions: BTreeMap<crate::Nqn, usize>,
     meters: health::Meters,
     ledgers: reservations::Ledgers,
     /// A controller that has ended stays, and keeps its id, until its queues have drained.
@@ -69,6 +71,7 @@ impl Target {
         config.check()?;
         config.sort();
         let mut target = Self {
+            positions: config.positions(),
             meters: Default::default(),
             ledgers: BTreeMap::new(),
             controllers: BTreeMap::new(),
