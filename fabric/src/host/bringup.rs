@@ -129,6 +129,10 @@ impl Bringup {
         let (step, _) = self.sent.take().expect("a completion without a command");
         self.due = None;
         let is_optional = step == Step::NameNamespace && is_unknown_request(status);
+        if is_optional && self.controller.has_descriptors {
+            // It has just gone. Without its UUID it would later pass for another.
+            return Err(Error::NoNamespace);
+        }
         if !status.is_success() && !is_optional {
             return Err(Error::Failed { step: step.name(), status });
         }

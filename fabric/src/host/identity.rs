@@ -34,6 +34,8 @@ pub struct Controller {
     pub commands: Vec<&'static str>,
     /// KAS, in units of 100 ms.
     keep_alive_step: u16,
+    /// From version 1.3 on, it refuses a namespace's descriptors only if that is not active.
+    pub(super) has_descriptors: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -81,6 +83,7 @@ impl Controller {
             volatile_cache: id.vwc & Id::VWC_PRESENT != 0,
             commands: commands.into_iter().filter_map(|(name, has)| has.then_some(name)).collect(),
             keep_alive_step: id.kas.get(),
+            has_descriptors: id.ver.get() >= Vs::new(1, 3, 0).0,
         }
     }
 
@@ -135,7 +138,7 @@ impl Namespace {
     }
 }
 
-/// Whether a failure says only that the controller is older than what it was asked for.
+/// Whether a failure may say only that the controller is older than what it was asked for.
 pub(super) fn is_unknown_request(status: Status) -> bool {
     status.code() == Status::INVALID_FIELD
 }

@@ -9,6 +9,7 @@ use crate::{le16, le32, put};
 const MILLISECOND: u64 = 1_000_000;
 const WRITE: Op = Op::Write { lba: 0, fua: false };
 /// Offsets in Identify Controller.
+const MAJOR_VERSION: usize = 82;
 const KAS: usize = 320;
 const MAXCMD: usize = 514;
 
@@ -55,6 +56,8 @@ struct Rig {
     now: u64,
     /// When each write arrived. None is answered.
     writes: Vec<u64>,
+    /// How many requests for a namespace's descriptors are yet to be refused.
+    refusals: u32,
 }
 
 impl Rig {
@@ -67,7 +70,7 @@ impl Rig {
         (identity[522], identity[1792]) = (1, 255);
         put(&mut identity, field, &value.to_le_bytes());
         let host = Initiator::new(options).unwrap();
-        let mut rig = Self { host, wire: Wire::default(), identity, now: 0, writes: Vec::new() };
+        let mut rig = Self { host, wire: Wire::default(), identity, now: 0, writes: Vec::new(), refusals: 0 };
         rig.until(|rig| rig.host.is_live());
         rig
     }
@@ -101,6 +104,13 @@ impl Rig {
             (0x01, ..) => {
                 self.writes.push(self.now);
                 return Vec::new();
+            }
+            (0x06, ..) if command[40] == 3 && self.refusals > 0 => {
+                self.refusals -= 1;
+                let mut answer = pdu(5, 0, 24, &[]);
+                // Invalid Field, with DNR.
+                put(&mut answer, 20, &[id, 0x8004u16.to_le_bytes()].concat());
+                return answer;
             }
             (0x06, ..) => {
                 let mut data = vec![0; 4096];
@@ -141,6 +151,17 @@ impl Rig {
 fn a_reset_of_any_connection_does_not_prove_that_a_write_is_gone() {
     for connection in 0..3 {
         assert_eq!(Rig::new(1000, KAS, 1).retry_after_losing(connection, Error::Closed), 3000);
+    }
+}
+
+#[test]
+fn only_an_old_controller_may_refuse_the_descriptors_of_a_namespace_that_is_there() {
+    for (version, refusals_left) in [(1, 1), (2, 0)] {
+        let mut rig = Rig::new(1000, MAJOR_VERSION, version);
+        rig.refusals = 2;
+        rig.host.closed(0, Error::Closed, rig.now, &mut rig.wire);
+        rig.until(|rig| rig.host.is_live());
+        assert_eq!(rig.refusals, refusals_left);
     }
 }
 
