@@ -142,13 +142,15 @@ impl Engine {
         }
     }
 
+    /// Only what it held is checked against the other barriers, as a host can cause one on every namespace.
     pub fn lower(&mut self, id: u64) {
-        self.barriers.raised.retain(|barrier| barrier.id != id);
+        let Some(position) = self.barriers.raised.iter().position(|barrier| barrier.id == id) else { return };
+        let Barrier { scope, .. } = self.barriers.raised.remove(position);
         let mut jobs = std::mem::take(&mut self.barriers.held_jobs);
         jobs.retain(|&index| {
             let job = &mut self.jobs[index];
             let work = job.work.expect("a held job has work");
-            let stays = self.barriers.hold(&work, job.behind);
+            let stays = !scope.covers(&work) || self.barriers.hold(&work, job.behind);
             if !stays {
                 job.behind = 0;
                 self.volumes[work.namespace].waiting.push_back(index);
@@ -158,7 +160,7 @@ impl Engine {
         });
         self.barriers.held_jobs = jobs;
         let mut errands = std::mem::take(&mut self.barriers.held_errands);
-        errands.retain(|&id| !self.start_unless_barred(id));
+        errands.retain(|&id| !(scope.covers_errand(&self.errands[id]) && self.start_unless_barred(id)));
         self.barriers.held_errands = errands;
     }
 

@@ -21,6 +21,15 @@ const CONNECT_TIMEOUT: Nanos = 30 * SECOND;
 const DATA_TIMEOUT: Nanos = 60 * SECOND;
 const SWEEP_INTERVAL: Nanos = TRAFFIC_REPORT_LAG / 2;
 
+fn changes_blocks(op: Op) -> bool {
+    match op {
+        Op::Write { .. } | Op::FusedWrite { .. } | Op::Copy { .. } => true,
+        Op::WriteZeroes { .. } | Op::Deallocate { .. } => true,
+        Op::Read { .. } | Op::Compare { .. } | Op::FusedCompare { .. } | Op::Verify { .. } => false,
+        Op::Flush | Op::FlushAll | Op::Nothing | Op::Forward => false,
+    }
+}
+
 impl<T: Transport> TcpLane<T> {
     #[cold]
     pub(super) fn on_accepted(&mut self, engine: &mut Engine, id: ConnId) {
@@ -113,8 +122,8 @@ impl<T: Transport> TcpLane<T> {
         for id in self.tasks_of(index) {
             match &self.tasks[id] {
                 task if task.stage != Stage::Running => self.free_task(id),
-                task if matches!(task.op, Some(Op::Read { .. })) => {}
-                task => _ = handles.insert(task.namespace),
+                task if task.op.is_some_and(changes_blocks) => _ = handles.insert(task.namespace),
+                _ => {}
             }
         }
         handles.into_iter().for_each(|handle| self.reports.send(Report::Orphans { host, handle }));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use shunt_dataplane::sim::{Pace, Setup, SimConfig, SimDrive, Storage, World};
+use shunt_dataplane::sim::{Cure, Pace, Setup, SimConfig, SimDrive, Storage, World};
 use shunt_fabric::host::command;
 use shunt_netstack::{MILLISECOND, SECOND};
 use shunt_nvme_spec::Status;
@@ -69,6 +69,29 @@ fn a_retry_on_a_controller_that_was_there_before_waits_for_the_expired_ones_writ
         rig.until(|rig| rig[other_path].outstanding() == 0);
         rig.wait(100 * MILLISECOND);
         assert!(drive.contents(0, 120) == [2; 120 * 512]);
+        rig.finish();
+    }
+}
+
+#[test]
+fn only_a_closed_queues_write_holds_commands_and_only_its_own_hosts() {
+    for (cores, orphan, data) in
+        [(1, write(0, 1), zeros(1)), (2, write(0, 1), zeros(1)), (2, command::flush(1), vec![])]
+    {
+        let (mut rig, drive) = Rig::with_drive(cores);
+        let (host, neighbour) = (rig.host(), rig.host());
+        let [lost, other_path, neighbour] = [&host, &host, &neighbour].map(|host| rig.connect(host).io);
+        drive.hang_command(0, Cure::Abort);
+        rig[lost].submit(orphan, &data);
+        rig.wait(MILLISECOND);
+        rig.reset(lost);
+        rig.wait(MILLISECOND);
+        let retry = rig[other_path].submit(write(0, 1), &pattern(1, 1));
+        rig.assert_serves(neighbour);
+        rig.wait(SECOND);
+        assert_eq!((rig[other_path].outstanding() == 0, drive.counters().aborts), (data.is_empty(), 0));
+        assert_eq!(rig.answer(other_path, retry).status, Status::SUCCESS);
+        rig.until(|_| drive.counters().aborts == 1);
         rig.finish();
     }
 }
