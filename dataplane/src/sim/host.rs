@@ -3,17 +3,17 @@
 use shunt_fabric::host::{Error, Initiator, Options};
 use shunt_netstack::Nanos;
 
-use super::{TARGET, World, mac};
+use super::{World, mac, port_address};
 use crate::host::{Pump, carrier};
 
 pub struct SimHost(Pump<Vec<u8>>);
 
 impl World {
     /// Starts a host on a machine, which forgets without a word whatever ran there before. The caller steps it.
-    pub fn boot_host(&mut self, machine: u8, options: Options) -> Result<SimHost, Error> {
+    pub fn boot_host(&mut self, machine: u8, port: usize, options: Options) -> Result<SimHost, Error> {
         self.machines = self.machines.max(machine);
         self.wire.unplug(mac(machine));
-        Ok(SimHost(Pump::new(Initiator::new(options)?, carrier(self.boot(machine), TARGET, ()))))
+        Ok(SimHost(Pump::new(Initiator::new(options)?, carrier(self.boot(machine), port_address(port), ()))))
     }
 }
 

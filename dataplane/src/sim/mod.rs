@@ -1,5 +1,6 @@
 //! A whole target and its hosts on one thread, with a simulated clock, network and drive. A seed replays it.
 
+mod folder;
 mod host;
 mod restart;
 mod schedule;
@@ -16,6 +17,8 @@ use shunt_netstack::{
 pub use shunt_nvme_pcie::Addressing;
 pub use shunt_nvme_pcie::sim::{Cure, Errors, Fault, Landing, Pace, SimConfig, SimDrive};
 
+use self::folder::Folder;
+pub use self::folder::FolderFault;
 pub use self::host::SimHost;
 pub use self::restart::Halted;
 use crate::Error;
@@ -32,7 +35,7 @@ use crate::lane::Door;
 use crate::load::{Generator, LoadConfig, LoadReport};
 use crate::mail::Post;
 use crate::messages::Report;
-use crate::state::{MemoryStore, State};
+use crate::state::State;
 use crate::stats::{PortStats, Snapshot};
 use crate::step::Step;
 use crate::wiring::Wiring;
@@ -69,7 +72,7 @@ pub struct World {
     loads: Vec<Generator>,
     machines: u8,
     lane_frames: usize,
-    store: MemoryStore,
+    store: Folder,
     inventory: Inventory,
 }
 
@@ -142,8 +145,15 @@ fn config(storage: &[Storage]) -> Config {
         NamespaceConfig::new(nsid, backend)
     };
     let namespaces = storage.iter().zip(1..).map(namespace).collect();
-    let port = PortConfig::new(TransportConfig::Kernel, TARGET.ip(), TARGET.port(), 8009);
-    Config::new(vec![port], vec![SubsystemConfig::open(subsystem(), namespaces)])
+    Config::new(vec![port(0)], vec![SubsystemConfig::open(subsystem(), namespaces)])
+}
+
+fn port_address(index: usize) -> SocketAddr {
+    SocketAddr::new(TARGET.ip(), TARGET.port() + index as u16)
+}
+
+fn port(index: usize) -> PortConfig {
+    PortConfig::new(TransportConfig::Kernel, TARGET.ip(), port_address(index).port(), 8009)
 }
 
 impl World {
@@ -171,21 +181,22 @@ impl World {
         let (draft, handover) = inventory.prepare(&config, &mut |namespace, read_only| {
             bays.open(namespace, read_only, known.of(namespace))
         })?;
-        let (cpus, ports) =
-            (Vec::from_iter(0..cores), vec![PortEntry { number: 0, lane: 0, stats: PortStats::default() }]);
+        let entry = |number| PortEntry { number, lane: 0, stats: PortStats::default() };
+        let (cpus, ports) = (Vec::from_iter(0..cores), (0..config.ports.len()).map(entry).collect());
         let Wiring { control, reports, cores: seeds, served } =
             Wiring::new(now, &config, &cpus, handover, ports, state)?;
         inventory.commit(draft, &config, served);
 
-        let listeners = vec![Listener { address: 0, port: TARGET.port(), service: Service::default() }];
+        let door = |port| Door { address: port_address(port), port, discovery_only: false };
+        let doors: Vec<_> = (0..config.ports.len()).map(door).collect();
+        let listener =
+            |door: &Door| Listener { address: 0, port: door.address.port(), service: Service::default() };
+        let listeners = doors.iter().map(listener).collect();
         let stack =
             StackConfig { addresses: vec![address(1)], listeners, secret: rng.u128(..).to_le_bytes() };
         let core = |(seed, stack): (crate::wiring::CoreSeed, _)| {
             let link = wire.link(mac(1), mtu, Pool::new(region.share(frames)));
-            let lane = seed.berth(0).lane(
-                Stack::new(stack, link),
-                vec![Door { address: TARGET, port: 0, discovery_only: false }],
-            );
+            let lane = seed.berth(0).lane(Stack::new(stack, link), doors.clone());
             seed.into_core(vec![lane])
         };
         let cores = seeds.into_iter().zip(stack.seeds(cores).map_err(Error::general)?).map(core).collect();

@@ -6,13 +6,12 @@ use std::sync::Arc;
 use shunt_netstack::link::memory::Wire;
 use shunt_netstack::{Nanos, SECOND};
 
-use super::{Setup, SimDrive, Storage, World, config, mac};
+use super::{Folder, Setup, SimDrive, Storage, World, config, mac};
 use crate::Error;
 use crate::config::Config;
 use crate::core_loop::Core;
 use crate::inventory::Inventory;
 use crate::lane::LANE_FRAMES;
-use crate::state::MemoryStore;
 
 pub struct Halted {
     /// What the next run serves.
@@ -27,7 +26,7 @@ pub struct Halted {
     /// By serial.
     pub(super) drives: BTreeMap<String, Arc<SimDrive>>,
     pub(super) machines: u8,
-    pub(super) store: MemoryStore,
+    pub(super) store: Folder,
 }
 
 impl Halted {
@@ -47,8 +46,12 @@ impl Halted {
             rng,
             drives: setup.storage.iter().zip(1..).filter_map(bay).collect(),
             machines: 1,
-            store: MemoryStore::default(),
+            store: Folder::default(),
         }
+    }
+
+    pub fn add_port(&mut self) {
+        self.config.ports.push(super::port(self.config.ports.len()));
     }
 
     pub fn start(self) -> Result<World, Error> {

@@ -3,7 +3,7 @@
 use shunt_netstack::{Nanos, SECOND};
 
 use crate::hosts::{Host, LARGEST};
-use crate::model::Action;
+use crate::model::{Action, CommandId};
 use crate::plan::KEEP_ALIVE;
 use crate::simulation::Simulation;
 use crate::tally::Tally;
@@ -27,6 +27,13 @@ impl Simulation {
         self.hosts.iter().all(|host| host.is_live() && host.is_at_rest())
     }
 
+    fn expect_success(&mut self, commands: Vec<CommandId>) {
+        self.expect("stuck: commands do not end in the calm", Self::hosts_are_served);
+        for id in commands {
+            assert_eq!(self.model.outcome(id), Some(true), "stuck: command {id} failed in the calm");
+        }
+    }
+
     /// All work ends, every host is served again, every block is as promised, and every frame comes back.
     pub fn check_recovery(&mut self) {
         self.note(format_args!("calm"));
@@ -46,12 +53,17 @@ impl Simulation {
             for lba in (0..audited).step_by(stride as usize) {
                 commands.push(host.submit(now, &mut self.model, Action::Read, lba..lba + stride));
             }
-            commands.push(host.submit(now, &mut self.model, Action::Write { fua: true }, size - 1..size));
+            let lba = size - 1 - host.index as u64;
+            commands.push(host.submit(now, &mut self.model, Action::Write { fua: true }, lba..lba + 1));
         }
-        self.expect("stuck: commands do not end in the calm", Self::hosts_are_served);
-        for id in commands {
-            assert_eq!(self.model.outcome(id), Some(true), "stuck: command {id} failed in the calm");
+        self.expect_success(commands);
+        // In a storm no comparison is sure to match.
+        let (now, mut commands) = (self.world.now, Vec::new());
+        for host in &mut self.hosts {
+            let lba = self.model.geometry(host.namespace).1 - 1 - host.index as u64;
+            commands.push(host.submit(now, &mut self.model, Action::Compare, lba..lba + 1));
         }
+        self.expect_success(commands);
         self.expect("leak: frames do not come back", |it| it.world.frames_in_use() == 0);
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shunt_dataplane::sim::{Landing, SimConfig, SimDrive};
 use shunt_netstack::Nanos;
 
-use crate::model::Model;
+use crate::model::{Medium, Model};
 
 pub struct Drive {
     pub device: Arc<SimDrive>,
@@ -23,7 +23,8 @@ pub struct Drive {
 
 impl Drive {
     pub fn new(config: SimConfig, namespace: usize, model: &mut Model) -> Self {
-        model.add_namespace(config.block_size as usize, config.blocks, config.volatile_cache);
+        let medium = if config.volatile_cache { Medium::Cached } else { Medium::Uncached };
+        model.add_namespace(config.block_size as usize, config.blocks, medium);
         let device = SimDrive::new(config);
         device.start_audit();
         Self { device, stalls: 0, interval: 0, may_have_work: false, errors_before: 0, namespace, next: 0 }
@@ -31,11 +32,17 @@ impl Drive {
 
     /// Returns whether it ran a command.
     pub fn step(&mut self, now: Nanos, model: &mut Model) -> bool {
-        if self.stalls > 0 || now < self.next {
-            return false;
+        let is_due = self.stalls == 0 && now >= self.next;
+        if is_due {
+            self.may_have_work = self.device.step(if self.interval == 0 { 8 } else { 1 }) > 0;
+            self.next = now + self.interval;
         }
-        self.may_have_work = self.device.step(if self.interval == 0 { 8 } else { 1 }) > 0;
-        self.next = now + self.interval;
+        self.audit(model);
+        is_due && self.may_have_work
+    }
+
+    /// An abort or a reset makes a command land, so this comes between any step of the target and a new fence.
+    pub fn audit(&self, model: &mut Model) {
         let violations = self.device.take_violations();
         assert!(violations.is_empty(), "the drive complains: {violations:?}");
         let (block_size, _) = model.geometry(self.namespace);
@@ -44,7 +51,6 @@ impl Drive {
                 .zip(data.chunks(block_size))
                 .for_each(|(lba, bytes)| model.check_landing(self.namespace, lba, bytes));
         }
-        self.may_have_work
     }
 
     /// Returns how many blocks were lost, after a share of the cache was `saved`.

@@ -7,7 +7,9 @@ use fastrand::Rng;
 use shunt_dataplane::sim::{SimHost, World};
 use shunt_fabric::host::{Completion, Error, Initiator, Op, Options};
 use shunt_netstack::{MICROSECOND, Nanos, SECOND};
-use shunt_nvme_spec::Command;
+use shunt_nvme_spec::nvm::{CopyRange, FUA};
+use shunt_nvme_spec::{Command, opcode};
+use zerocopy::IntoBytes;
 
 use crate::model::{Action, CommandId, Model};
 use crate::plan::{KEEP_ALIVE, one_of, spread};
@@ -28,6 +30,7 @@ struct Orphan {
 pub struct Host {
     pub index: usize,
     pub namespace: usize,
+    pub port: usize,
     pub options: Options,
     /// Random commands that it has yet to submit.
     pub backlog: u64,
@@ -43,9 +46,10 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn new(index: usize, options: Options, rng: Rng) -> Self {
+    pub fn new(index: usize, options: Options, mut rng: Rng) -> Self {
         Self {
             index,
+            port: rng.usize(..2),
             namespace: options.nsid.expect("each has its namespace") as usize - 1,
             options,
             backlog: 0,
@@ -98,7 +102,6 @@ impl Host {
     /// Returns whether it had work.
     pub fn step(&mut self, world: &mut World, model: &mut Model, tally: &mut Tally) -> bool {
         let now = world.now;
-        self.fence_orphans(world, model);
         if self.is_stalled {
             return false;
         }
@@ -122,11 +125,13 @@ impl Host {
         }
         match &mut self.driver {
             Some(driver) => *driver.initiator() = Initiator::new(self.options.clone()).unwrap(),
-            None => self.driver = Some(world.boot_host(self.machine(), self.options.clone()).unwrap()),
+            None => {
+                self.driver = Some(world.boot_host(self.machine(), self.port, self.options.clone()).unwrap())
+            }
         }
     }
 
-    fn fence_orphans(&mut self, world: &World, model: &mut Model) {
+    pub fn fence_orphans(&mut self, world: &World, model: &mut Model) {
         let is_live = self.is_live();
         self.orphans.retain(|orphan| {
             if orphan.is_drained_by_connect && is_live {
@@ -183,7 +188,7 @@ impl Host {
         let area = one_of(rng, &[size / 16, size]);
         let start = rng.u64(..area).min(size - count);
         let blocks = start..start + count;
-        match rng.u8(..32) {
+        match rng.u8(..34) {
             0..12 => self.submit(now, model, Action::Read, blocks),
             12..21 => self.submit(now, model, Action::Write { fua: false }, blocks),
             21..26 => self.submit(now, model, Action::Write { fua: true }, blocks),
@@ -191,7 +196,8 @@ impl Host {
             27 => self.submit(now, model, Action::WriteZeroes, blocks),
             28 => self.submit(now, model, Action::Trim, blocks),
             29 => self.submit(now, model, Action::Compare, blocks),
-            _ => self.submit_pair(now, model, blocks),
+            30..32 => self.submit_pair(now, model, blocks),
+            _ => self.submit_copy(now, model, count),
         };
     }
 
@@ -205,7 +211,9 @@ impl Host {
             Action::WriteZeroes => Op::WriteZeroes { lba, blocks },
             Action::Trim => Op::Trim { lba, blocks },
             Action::Flush => Op::Flush,
-            Action::FusedWrite | Action::Reservation => unreachable!("those go their own ways"),
+            Action::FusedWrite | Action::Copy { .. } | Action::Reservation => {
+                unreachable!("those go their own ways")
+            }
         };
         let (id, data) = self.begin(now, model, action, range);
         let (queue, initiator) = self.any_queue();
@@ -226,6 +234,24 @@ impl Host {
         id
     }
 
+    /// One to three ranges, each of `count` blocks.
+    fn submit_copy(&mut self, now: Nanos, model: &mut Model, count: u64) -> CommandId {
+        let (half, rng) = (model.geometry(self.namespace).1 / 2, &mut self.rng);
+        let (ranges, area) = (rng.u64(1..=3).min(half / count), one_of(rng, &[half / 8, half]));
+        let starts: Vec<_> = (0..ranges).map(|_| rng.u64(..area).min(half - count)).collect();
+        let (to, fua) = (half + rng.u64(..area).min(half - ranges * count), rng.bool());
+        let sources = starts.iter().flat_map(|&start| start..start + count).collect();
+        let id = model.begin_copy(now, self.index, self.namespace, fua, to, sources);
+        self.track(id);
+        let cdw12 = (ranges as u32 - 1) | if fua { FUA } else { 0 };
+        let mut command = Command { opcode: opcode::nvm::COPY, cdw12: cdw12.into(), ..Command::default() };
+        command.set_slba(to);
+        let list: Vec<_> = starts.iter().map(|&start| CopyRange::new(start, count as u32)).collect();
+        let (queue, initiator) = self.any_queue();
+        initiator.submit(queue, Op::Raw(command), list.as_bytes().to_vec(), id as u64).unwrap();
+        id
+    }
+
     fn submit_pair(&mut self, now: Nanos, model: &mut Model, blocks: Range<u64>) -> CommandId {
         let (compare, old) = self.begin(now, model, Action::Compare, blocks.clone());
         let (write, new) = self.begin(now, model, Action::FusedWrite, blocks.clone());
@@ -242,9 +268,13 @@ impl Host {
         blocks: Range<u64>,
     ) -> (CommandId, Vec<u8>) {
         let (id, data) = model.begin(now, self.index, self.namespace, action, blocks);
+        self.track(id);
+        (id, data)
+    }
+
+    fn track(&mut self, id: CommandId) {
         let reconnections = self.driver.as_mut().expect("it is live").initiator().reconnections();
         self.unfinished.insert(id, reconnections);
-        (id, data)
     }
 
     fn any_queue(&mut self) -> (usize, &mut Initiator<Vec<u8>>) {

@@ -3,6 +3,7 @@
 //! A seed decides everything. `SHUNT_SIM_SEED` is the first seed, and `SHUNT_SIM_FAULTS` how many faults must
 //! take effect before the last.
 
+mod alarms;
 mod blocks;
 mod checks;
 mod drives;
@@ -20,7 +21,7 @@ use plan::Kind;
 use tally::Tally;
 
 /// About a minute's worth.
-const FAULTS_IN_CI: u64 = 60_000;
+const FAULTS_IN_CI: u64 = 150_000;
 
 fn setting(name: &str) -> Option<u64> {
     let text = std::env::var(name).ok()?;

@@ -14,7 +14,7 @@ use crate::tally::Tally;
 const STORMS: usize = 4;
 const FAULTS_IN_A_STORM: usize = 150;
 /// Small, so that commands meet.
-const NAMESPACE_BYTES: u64 = 512 << 10;
+pub const NAMESPACE_BYTES: u64 = 512 << 10;
 /// The host's wait for its old controller to expire leaves room for late packets only if this is over 3 s.
 pub const KEEP_ALIVE: Nanos = 4 * SECOND;
 
@@ -43,6 +43,8 @@ pub enum Kind {
     DriveFatal,
     /// The drive is pulled, loses its cache, and returns within the grace time or after it.
     DriveRemoval,
+    /// State files cannot be written.
+    StateFolder,
     PowerCut,
     Kill,
     /// SIGTERM and a new start, at times with a power cut between.
@@ -72,6 +74,7 @@ const KINDS: &[(Kind, u32, &str)] = &[
     (Kind::DriveTimeOut, 3, "commands"),
     (Kind::DriveFatal, 4, "drives"),
     (Kind::DriveRemoval, 4, "drives"),
+    (Kind::StateFolder, 6, "writes"),
     (Kind::PowerCut, 4, "cached blocks"),
     (Kind::Kill, 3, "commands"),
     (Kind::Restart, 2, "hosts"),
@@ -87,6 +90,11 @@ impl Kind {
 
     pub fn victims(self) -> &'static str {
         KINDS.iter().find(|(kind, ..)| *kind == self).expect("every kind is listed").2
+    }
+
+    pub fn needs_a_drive(self) -> bool {
+        use Kind::*;
+        matches!(self, PoolExhaustion | DriveErrors | DriveStall | DriveTimeOut | DriveFatal | DriveRemoval)
     }
 
     fn draw(rng: &mut Rng) -> Self {
@@ -117,21 +125,25 @@ pub struct Machines {
     pub scatter: f64,
     /// One for each namespace.
     pub drives: Vec<SimConfig>,
+    /// Another namespace is in ram.
+    pub has_ram: bool,
     pub hosts: Vec<Options>,
 }
 
 impl Machines {
-    fn draw(rng: &mut Rng) -> Self {
+    pub fn draw(rng: &mut Rng) -> Self {
         let hosts = rng.usize(2..=5);
-        let drives = rng.usize(1..=hosts.div_ceil(2).min(2));
+        let namespaces = rng.usize(1..=hosts.div_ceil(2).min(2));
+        let has_ram = rng.usize(..8) < 2 * namespaces - 1;
         Self {
             cores: rng.usize(1..=3),
             mtu: one_of(rng, &[1500, 9000]),
             lane_frames: one_of(rng, &[1024, 1024, 3072, 12_288]),
             delay: one_of(rng, &[0, 10 * MICROSECOND, 100 * MICROSECOND]),
             scatter: one_of(rng, &[0.0, 0.1, 1.0]),
-            drives: (0..drives).map(|index| drive(rng, index)).collect(),
-            hosts: (0..hosts).map(|index| host(rng, index, index % drives)).collect(),
+            drives: (0..namespaces - usize::from(has_ram)).map(|index| drive(rng, index)).collect(),
+            has_ram,
+            hosts: (0..hosts).map(|index| host(rng, index, index % namespaces)).collect(),
         }
     }
 }
@@ -147,6 +159,7 @@ fn drive(rng: &mut Rng, index: usize) -> SimConfig {
         write_zeroes: rng.bool(),
         deallocate: rng.bool(),
         compare: rng.bool(),
+        copy: rng.bool(),
         mqes: one_of(rng, &[15, 1023]),
         mdts: one_of(rng, &[3, 5]),
         serial: format!("SIM{index}"),

@@ -13,8 +13,8 @@ use shunt_netstack::{MICROSECOND, MILLISECOND, Nanos};
 use crate::drives::Drive;
 use crate::faults::Faults;
 use crate::hosts::Host;
-use crate::model::Model;
-use crate::plan::{Machines, one_of, spread};
+use crate::model::{Medium, Model};
+use crate::plan::{Machines, NAMESPACE_BYTES, one_of, spread};
 use crate::switch::Switch;
 use crate::tally::Tally;
 
@@ -67,7 +67,7 @@ pub struct Simulation {
     pub world: Target,
     pub switch: Rc<RefCell<Switch>>,
     pub hosts: Vec<Host>,
-    /// By namespace.
+    /// By namespace. One in ram comes after them.
     pub drives: Vec<Drive>,
     pub model: Model,
     pub faults: Faults,
@@ -85,14 +85,21 @@ pub struct Simulation {
 impl Simulation {
     pub fn new(machines: Machines, mut rng: Rng) -> Self {
         let diary = Diary { machines: format!("{machines:?}"), lines: VecDeque::new() };
-        let Machines { cores, mtu, lane_frames, delay, scatter, drives, hosts } = machines;
+        let Machines { cores, mtu, lane_frames, delay, scatter, drives, has_ram, hosts } = machines;
         let mut model = Model::default();
         let drives: Vec<_> =
             drives.into_iter().zip(0..).map(|(it, index)| Drive::new(it, index, &mut model)).collect();
-        let storage = drives.iter().map(|drive| Storage::Drive(Arc::clone(&drive.device))).collect();
+        let storage = drives.iter().map(|drive| Storage::Drive(Arc::clone(&drive.device)));
+        let storage = storage.chain(has_ram.then_some(Storage::Ram { size: NAMESPACE_BYTES })).collect();
         let mut halted = Halted::new(Setup { seed: rng.u64(..), cores, mtu, storage });
         halted.lane_frames = lane_frames;
+        halted.add_port();
         let subsystem = &mut halted.config.subsystems[0];
+        if let Some(ram) = subsystem.namespaces.get_mut(drives.len()) {
+            let block_size = one_of(&mut rng, &[512, 4096]);
+            ram.block_size = Some(block_size);
+            model.add_namespace(block_size as usize, NAMESPACE_BYTES / u64::from(block_size), Medium::Ram);
+        }
         (subsystem.allow_any_host, subsystem.hosts) =
             (false, hosts.iter().map(|it| it.host.clone()).collect());
         let mut world = halted.start().unwrap();
@@ -140,6 +147,10 @@ impl Simulation {
         self.jitter = one_of(rng, &[0, 0, 64, 192]);
     }
 
+    pub fn audit_drives(&mut self) {
+        self.drives.iter().for_each(|drive| drive.audit(&mut self.model));
+    }
+
     pub fn can_work(&self) -> bool {
         self.hosts.iter().any(|host| host.is_live() && !host.is_stalled && host.unfinished() < 8)
     }
@@ -148,6 +159,7 @@ impl Simulation {
     pub fn round(&mut self, limit: Nanos) {
         let mut busy = self.tend_faults();
         let world = &mut *self.world;
+        self.hosts.iter_mut().for_each(|host| host.fence_orphans(world, &mut self.model));
         for host in &mut self.hosts {
             busy |= host.step(world, &mut self.model, &mut self.tally);
         }

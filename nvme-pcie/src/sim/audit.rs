@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use shunt_nvme_spec::nvm::{CopyRange, DsmRange};
 use shunt_nvme_spec::opcode::nvm as opcode;
 use shunt_nvme_spec::{Command, Status};
 
 use super::controller::State;
-use super::{Fault, SimDrive, pointer};
+use super::{Failure, Fault, SimDrive, pointer};
 
-/// Blocks that a Write or a Write Zeroes has just changed.
+/// Blocks that a command has just changed.
 pub struct Landing {
     pub lba: u64,
     pub data: Vec<u8>,
@@ -29,11 +30,13 @@ pub(super) struct Audit {
     landings: Vec<Landing>,
     /// By queue and command id: a command's data as it was when the doorbell rang.
     lent: BTreeMap<(u16, u16), Vec<u8>>,
+    /// By the same: those that have hung.
+    hung: BTreeMap<(u16, u16), Command>,
 }
 
 impl SimDrive {
     /// From now on it keeps [`Landing`]s, and takes it as a violation if a command's memory changes while it
-    /// has the command. This allocates for every command.
+    /// has the command. One that hangs does its work at the last moment. This allocates for every command.
     pub fn start_audit(&self) {
         self.state().audit = Some(Audit::default());
     }
@@ -66,8 +69,15 @@ impl SimDrive {
 
 impl State {
     fn data_of(&self, command: &Command) -> Option<Vec<u8>> {
-        matches!(command.opcode, opcode::READ | opcode::WRITE | opcode::COMPARE).then_some(())?;
-        let mut data = vec![0; command.blocks() as usize * self.config.block_size as usize];
+        let len = match command.opcode {
+            opcode::READ | opcode::WRITE | opcode::COMPARE => {
+                command.blocks() as usize * self.config.block_size as usize
+            }
+            opcode::COPY => command.copy_ranges() * size_of::<CopyRange>(),
+            opcode::DATASET_MANAGEMENT => command.dsm_ranges() * size_of::<DsmRange>(),
+            _ => return None,
+        };
+        let mut data = vec![0; len];
         let walked =
             pointer::walk(&self.iommu, self.config.addressing, command, data.len(), |iova, at, len| {
                 self.iommu.read(iova, &mut data[at..][..len])
@@ -91,13 +101,29 @@ impl State {
         }
     }
 
-    /// The command has run.
-    pub fn audit_end(&mut self, command: &Command) {
-        if let Some(audit) = &mut self.audit
-            && matches!(command.opcode, opcode::WRITE | opcode::WRITE_ZEROES)
-        {
-            let data = self.media.blocks(command.slba(), command.blocks()).to_vec();
-            audit.landings.push(Landing { lba: command.slba(), data });
+    pub fn audit_hang(&mut self, queue: u16, command: &Command) {
+        if let Some(audit) = &mut self.audit {
+            audit.hung.insert((queue, command.id.get()), *command);
+        }
+    }
+
+    /// The driver is about to end hanging commands. Until it has, they may do their work, so they do it now.
+    pub fn audit_last_moment(&mut self) {
+        let Some(audit) = &mut self.audit else { return };
+        for ((queue, id), command) in std::mem::take(&mut audit.hung) {
+            if self.troubles.hanging.iter().any(|it| (it.0, it.1) == (queue, id)) {
+                self.audit_start(queue, &command);
+                if let Err(Failure { rule: Some(rule), .. }) = self.carry_out(&command) {
+                    self.expect(false, rule);
+                }
+            }
+        }
+    }
+
+    /// These blocks have been changed.
+    pub fn audit_landing(&mut self, lba: u64, blocks: u32) {
+        if let Some(audit) = &mut self.audit {
+            audit.landings.push(Landing { lba, data: self.media.blocks(lba, blocks).to_vec() });
         }
     }
 }

@@ -132,6 +132,7 @@ impl State {
             (true, false) => {
                 let settled = self.csts.ready() || self.fault.is_some();
                 self.expect(settled, "CC.EN is cleared before CSTS.RDY is set");
+                self.audit_last_moment();
                 self.fault.take_if(|fault| *fault == Fault::Fatal);
                 self.forget_queues();
             }

@@ -28,7 +28,7 @@ pub(super) struct Troubles {
 }
 
 impl SimDrive {
-    /// After `skip` more I/O commands, takes one and neither carries it out nor answers.
+    /// After `skip` more I/O commands, takes one and does not answer. Only an audit carries it out.
     pub fn hang_command(&self, skip: u64, cure: Cure) {
         let mut state = self.state();
         let number = state.counters.commands + skip;
@@ -97,6 +97,7 @@ impl State {
         };
         self.counters.commands += 1;
         self.troubles.hanging.push((queue, command.id.get(), cure));
+        self.audit_hang(queue, command);
         true
     }
 
@@ -104,11 +105,12 @@ impl State {
     pub fn abort(&mut self, command: &Command) -> u32 {
         let (queue, id) = (command.cdw10.get() as u16, (command.cdw10.get() >> 16) as u16);
         self.counters.aborts += 1;
-        let hanging = &mut self.troubles.hanging;
+        let hanging = &self.troubles.hanging;
         let Some(position) = hanging.iter().position(|&own| own == (queue, id, Cure::Abort)) else {
             return 1;
         };
-        hanging.remove(position);
+        self.audit_last_moment();
+        self.troubles.hanging.remove(position);
         self.complete(queue, id, Err(Failure { status: Status::ABORT_REQUESTED.dnr(), rule: None }));
         0
     }

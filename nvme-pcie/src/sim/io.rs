@@ -24,13 +24,12 @@ impl State {
         let error = self.errors.filter(|errors| self.rng.f64() < errors.share);
         if error.is_none_or(|error| error.late) {
             self.carry_out(command)?;
-            self.audit_end(command);
         }
         self.counters.errors += u64::from(error.is_some());
         error.map_or(Ok(()), |error| Err(Failure { status: error.status, rule: None }))
     }
 
-    fn carry_out(&mut self, command: &Command) -> Result<(), Failure> {
+    pub fn carry_out(&mut self, command: &Command) -> Result<(), Failure> {
         require(command.nsid == NSID, Status::INVALID_NAMESPACE, "no such namespace")?;
         let plain =
             command.flags & 0x3f == 0 && command.cdw2 == 0 && command.cdw3 == 0 && command.metadata == 0;
@@ -86,6 +85,7 @@ impl State {
             pointer::walk(iommu, addressing, command, len, |iova, at, len| {
                 iommu.read(iova, &mut data[at..][..len])
             })?;
+            self.audit_landing(lba, blocks);
         }
         if command.fua() {
             self.media.commit(lba, blocks);
@@ -145,8 +145,10 @@ impl State {
             let apart = from + u64::from(blocks) <= to || to + u64::from(total) <= from;
             require(apart, Status::OVERLAPPING_RANGE, "a Copy overlaps itself")?;
         }
-        for range in ranges.iter().filter(|_| self.config.move_data) {
+        let moves_data = self.config.move_data;
+        for range in ranges.iter().filter(|_| moves_data) {
             self.media.copy(range.slba.get(), to, range.blocks());
+            self.audit_landing(to, range.blocks());
             to += u64::from(range.blocks());
         }
         if command.fua() {
@@ -194,6 +196,7 @@ impl State {
     fn zero(&mut self, lba: u64, blocks: u32) {
         if self.config.move_data {
             self.media.blocks_mut(lba, blocks).fill(0);
+            self.audit_landing(lba, blocks);
         }
     }
 }

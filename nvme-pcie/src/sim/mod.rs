@@ -235,7 +235,9 @@ impl Device for SimDrive {
     }
 
     fn set_bus_master(&self, on: bool) -> Result<(), Error> {
-        self.state().bus_master = on;
+        let mut state = self.state();
+        state.audit_last_moment();
+        state.bus_master = on;
         Ok(())
     }
 

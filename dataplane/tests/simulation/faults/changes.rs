@@ -60,7 +60,7 @@ impl Simulation {
         self.note(format_args!("{edit:?}, host {host}"));
         let (original, namespace) = (self.world.config().clone(), self.hosts[host].namespace);
         let (mut config, name) = (original.clone(), self.hosts[host].options.host.clone());
-        let subsystem = &mut config.subsystems[0];
+        let (subsystem, port) = (&mut config.subsystems[0], self.hosts[host].port);
         let others = subsystem.hosts.iter().filter(|&other| *other != name).cloned().collect();
         let (entry, limit) =
             (&mut subsystem.namespaces[namespace], Limit { iops: NonZeroU64::new(2000), bandwidth: None });
@@ -70,7 +70,7 @@ impl Simulation {
             ReadOnly => entry.read_only = true,
             Inaccessible => {
                 entry.ana_group = 2;
-                subsystem.ana.push(AnaConfig { group: 2, port: 0, state: AnaState::Inaccessible });
+                subsystem.ana.push(AnaConfig { group: 2, port, state: AnaState::Inaccessible });
             }
             Remove => drop(subsystem.namespaces.remove(namespace)),
             AddAnother => {
@@ -81,13 +81,17 @@ impl Simulation {
         }
         let barred = match edit {
             Revoke | Hide => 1 << host,
-            ReadOnly | Inaccessible | Remove => HostSet::MAX,
+            Inaccessible => self.hosts.iter().filter(|it| it.port == port).map(|it| 1 << it.index).sum(),
+            ReadOnly | Remove => HostSet::MAX,
             AddAnother | LimitNamespace | LimitHost => 0,
         };
+        // One that is refused must change nothing, so it excuses no error.
+        if let Err(error) = self.world.apply(&config) {
+            return self.blame_folder(&error);
+        }
         if barred != 0 {
             self.model.begin_trouble(namespace, Cause::Change);
         }
-        self.world.apply(&config).unwrap();
         self.tally.count(kind, (kind == Kind::Change || self.hosts[host].is_live()).into());
         self.faults.change =
             Some(Change { edit, namespace, barred, original, stage: Stage::Settling, until: 0 });
@@ -104,9 +108,16 @@ impl Simulation {
         };
         match change.stage {
             Stage::InForce => {
+                if let Err(error) = self.world.apply(&change.original) {
+                    change.until = now + SECOND / 10;
+                    self.blame_folder(&error);
+                    return true;
+                }
                 (change.stage, change.until) = (Stage::Undoing, 0);
                 self.model.bar(change.namespace, Cause::Change, 0);
-                self.world.apply(&change.original).unwrap();
+                if change.is_removal() {
+                    self.model.close(change.namespace);
+                }
                 self.note(format_args!("the change is undone"));
             }
             _ if !self.world.has_settled().unwrap() => return false,

@@ -12,7 +12,6 @@ use crate::simulation::Simulation;
 impl Simulation {
     pub(super) fn begin_on_machine(&mut self, spell: Spell) {
         let (now, rng, host) = (self.world.now, &mut self.rng, &mut self.hosts[spell.host]);
-        let drive = &mut self.drives[host.namespace];
         match spell.kind {
             Kind::ThreadStall => self.stalled_thread = Some(rng.usize(..self.world.threads())),
             Kind::HostStall => host.is_stalled = true,
@@ -25,10 +24,11 @@ impl Simulation {
                 host.reset(now);
             }
             Kind::DriveStall => {
-                drive.stalls += 1;
+                self.drives[host.namespace].stalls += 1;
                 self.faults.next_stall = spell.until + (spell.until - now) / 8;
             }
             Kind::DriveErrors => {
+                let drive = &mut self.drives[host.namespace];
                 let status = one_of(
                     rng,
                     &[Status::WRITE_FAULT, Status::UNRECOVERED_READ_ERROR, Status::INTERNAL_ERROR],
@@ -43,7 +43,7 @@ impl Simulation {
             }
             Kind::PoolExhaustion => {
                 // More than a host may hold, while the drive gives none back.
-                drive.stalls += 1;
+                self.drives[host.namespace].stalls += 1;
                 self.faults.has_starved = false;
                 let (block_size, size) = self.model.geometry(host.namespace);
                 let (count, blocks) = ((self.lane_frames / 80).min(128), (LARGEST / block_size) as u64);
@@ -59,7 +59,6 @@ impl Simulation {
 
     pub(super) fn end_on_machine(&mut self, spell: Spell) {
         let (unfinished, host) = (self.unfinished(), &mut self.hosts[spell.host]);
-        let drive = &mut self.drives[host.namespace];
         let hits = match spell.kind {
             Kind::ThreadStall => {
                 self.stalled_thread = None;
@@ -70,16 +69,17 @@ impl Simulation {
                 host.unfinished()
             }
             Kind::DriveStall => {
-                drive.stalls -= 1;
+                self.drives[host.namespace].stalls -= 1;
                 if self.world.backends_are_idle() { 0 } else { host.unfinished() }
             }
             Kind::DriveErrors => {
+                let drive = &self.drives[host.namespace];
                 drive.device.set_errors(None);
                 self.model.end_trouble(self.world.now, host.namespace, Cause::Drive);
                 drive.device.counters().errors - drive.errors_before
             }
             Kind::PoolExhaustion => {
-                drive.stalls -= 1;
+                self.drives[host.namespace].stalls -= 1;
                 self.faults.has_starved.into()
             }
             _ => return,

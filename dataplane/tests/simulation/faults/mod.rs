@@ -1,6 +1,7 @@
 //! Begins and ends faults. Most are *spells*, which last for a time. One of each kind can be under way.
 
 mod changes;
+mod folder;
 mod machines;
 mod network;
 mod outages;
@@ -75,6 +76,7 @@ impl Simulation {
         };
         match kind {
             _ if self.faults.has(kind) => {}
+            _ if kind.needs_a_drive() && self.hosts[host].namespace >= self.drives.len() => {}
             Kind::DriveStall if self.world.now < self.faults.next_stall => {}
             Kind::Change | Kind::Revocation => self.begin_change(kind, host),
             Kind::Preempt => self.begin_preempt(host),
@@ -104,6 +106,7 @@ impl Simulation {
         );
         let range = match kind {
             Kind::PoolExhaustion => MILLISECOND..=20 * MILLISECOND,
+            Kind::StateFolder => MILLISECOND..=SECOND,
             _ if can_be_long && self.rng.u8(..5) == 0 => SECOND..=18 * SECOND,
             _ => 30 * MICROSECOND..=30 * MILLISECOND,
         };
@@ -113,6 +116,7 @@ impl Simulation {
     fn begin_spell(&mut self, spell: Spell) -> bool {
         match spell.kind {
             Kind::Kill | Kind::PowerCut => self.kill(spell.kind),
+            Kind::StateFolder => self.break_folder(spell.host),
             kind if self.network_hits(kind).is_some() => return self.begin_on_network(spell),
             _ => self.begin_on_machine(spell),
         }
@@ -123,6 +127,8 @@ impl Simulation {
         if let Kind::Kill | Kind::PowerCut = spell.kind {
             self.switch.borrow_mut().target_is_down =
                 self.faults.has(Kind::Kill) || self.faults.has(Kind::PowerCut);
+        } else if spell.kind == Kind::StateFolder {
+            self.mend_folder();
         } else if let Some(hits) = self.network_hits(spell.kind) {
             self.tally.count(spell.kind, hits - spell.hits_before);
             self.end_on_network(spell);
@@ -143,6 +149,13 @@ impl Simulation {
             busy = true;
         }
         busy | self.tend_stop() | self.tend_change() | self.tend_preempt() | self.tend_outage()
+    }
+
+    fn end_early(&mut self, kind: Kind) {
+        if let Some(position) = self.faults.spells.iter().position(|spell| spell.kind == kind) {
+            let spell = self.faults.spells.remove(position);
+            self.end_spell(spell);
+        }
     }
 
     fn unfinished(&self) -> u64 {

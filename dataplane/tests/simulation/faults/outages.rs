@@ -54,6 +54,7 @@ impl Simulation {
             self.tally.count(kind, if kind == Kind::DriveTimeOut { hanging } else { 1 });
         }
         let mut drives = self.world.snapshot().drives.into_iter();
+        self.drives.iter().for_each(|drive| drive.audit(&mut self.model));
         let drive = drives.find(|drive| drive.nsid as usize == namespace + 1).expect("it is configured");
         let is_well = hanging == 0 && device.is_running() && drive.condition.state == DriveState::Serving;
         outage.until = now + LOOK_AGAIN;
@@ -61,7 +62,10 @@ impl Simulation {
             return true;
         }
         if drive.condition.lost_writes {
-            self.world.accept_loss(&drive.serial).unwrap();
+            if let Err(error) = self.world.accept_loss(&drive.serial) {
+                self.blame_folder(&error);
+                return true;
+            }
             self.model.accept_loss(namespace);
         }
         self.model.end_trouble(now, namespace, Cause::Drive);

@@ -10,11 +10,14 @@ use crate::simulation::Simulation;
 impl Simulation {
     pub(super) fn kill(&mut self, kind: Kind) {
         self.faults.stop_deadline = None;
+        // A start may refuse a folder that fails.
+        self.end_early(Kind::StateFolder);
         self.switch.borrow_mut().target_is_down = true;
         self.model.restart();
         if kind == Kind::Kill {
             self.tally.count(kind, self.unfinished());
-            return self.world.restart(World::kill);
+            self.world.restart(World::kill);
+            return self.audit_drives();
         }
         let (saved, mut lost) = (one_of(&mut self.rng, &[0.0, 0.0, 0.5]), 0);
         self.world.restart(|world| {
@@ -22,6 +25,7 @@ impl Simulation {
             lost = self.drives.iter().map(|drive| drive.cut_power(saved)).sum();
             halted
         });
+        self.audit_drives();
         (0..self.drives.len()).for_each(|namespace| self.model.lose_cache(namespace));
         self.tally.count(kind, lost);
     }
@@ -44,6 +48,7 @@ impl Simulation {
         }
         self.note(format_args!("stopped"));
         self.faults.stop_deadline = None;
+        self.end_early(Kind::StateFolder);
         self.model.restart();
         let served: Vec<_> = self.world.config().subsystems[0].namespaces.iter().map(|it| it.nsid).collect();
         self.world.restart(|world| {
@@ -56,6 +61,7 @@ impl Simulation {
             self.drives.iter().zip(1..).filter(is_served).for_each(|(drive, _)| _ = drive.cut_power(0.0));
             halted
         });
+        self.audit_drives();
         true
     }
 }

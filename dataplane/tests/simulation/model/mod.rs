@@ -3,6 +3,8 @@
 //! A block may hold any write that was unfinished when the newest acknowledged write to it began. That moment
 //! is the block's *floor*. A power cut lowers it to that of the newest write that was promised to be durable.
 
+mod copies;
+
 use std::ops::Range;
 
 use shunt_fabric::host::Failure;
@@ -29,6 +31,9 @@ pub enum Action {
     },
     /// Of a compare-and-write.
     FusedWrite,
+    Copy {
+        fua: bool,
+    },
     WriteZeroes,
     Trim,
     Flush,
@@ -42,6 +47,15 @@ pub enum Cause {
     Change,
     Drive,
     Garbling,
+    StateFolder,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Medium {
+    Uncached,
+    Cached,
+    /// A cache that nothing saves.
+    Ram,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -68,7 +82,7 @@ struct Trouble {
 
 struct Namespace {
     block_size: usize,
-    has_cache: bool,
+    medium: Medium,
     blocks: Vec<Block>,
     /// How often its cache has been lost.
     era: u64,
@@ -78,13 +92,16 @@ struct Namespace {
     warned: Tick,
     /// The Write Zeroes and trims that have not ended.
     zeroing: Vec<CommandId>,
+    /// Ended or not.
+    copies: Vec<CommandId>,
     /// By cause.
-    troubles: [Trouble; 4],
+    troubles: [Trouble; 5],
 }
 
 #[derive(Debug)]
 struct End {
     at: Tick,
+    era: u64,
     succeeded: bool,
     /// What promises that it can do no more.
     fence: &'static str,
@@ -98,7 +115,9 @@ struct Command {
     started: Tick,
     since: Nanos,
     era: u64,
-    /// Of its blocks when it began, while a read or a flush needs them.
+    /// What a copy reads.
+    sources: Vec<u64>,
+    /// Of those or else of its blocks, when it began, and for as long as they are needed.
     floors: Vec<Floor>,
     has_landed: bool,
     end: Option<End>,
@@ -113,17 +132,18 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn add_namespace(&mut self, block_size: usize, blocks: u64, has_cache: bool) {
+    pub fn add_namespace(&mut self, block_size: usize, blocks: u64, medium: Medium) {
         let blank = Block { floor: Floor::default(), zeroed: 0, latest: Content::Zeros };
         let (blocks, troubles) = (vec![blank; blocks as usize], Default::default());
         self.namespaces.push(Namespace {
             block_size,
-            has_cache,
+            medium,
             blocks,
             era: 0,
             lost: None,
             warned: 0,
             zeroing: Vec::new(),
+            copies: Vec::new(),
             troubles,
         });
     }
@@ -153,7 +173,7 @@ impl Model {
                 blocks.clone().for_each(|lba| Content::Written { by: id, lba }.append_to(&mut data, size))
             }
             Action::WriteZeroes | Action::Trim => space.zeroing.push(id),
-            Action::Flush | Action::Reservation => {}
+            Action::Copy { .. } | Action::Flush | Action::Reservation => {}
         }
         let looks_back = matches!(action, Action::Read | Action::Compare | Action::Flush);
         let floors = if looks_back { own.iter().map(|block| block.floor).collect() } else { Vec::new() };
@@ -168,6 +188,7 @@ impl Model {
             started,
             since,
             era,
+            sources: Vec::new(),
             floors,
             has_landed,
             end,
@@ -189,8 +210,11 @@ impl Model {
     pub fn end(&mut self, id: CommandId, succeeded: bool, fence: &'static str) {
         self.tick += 1;
         let command = &mut self.commands[id];
-        (command.end, command.floors) = (Some(End { at: self.tick, succeeded, fence }), Vec::new());
         let space = &mut self.namespaces[command.namespace];
+        command.end = Some(End { at: self.tick, era: space.era, succeeded, fence });
+        if command.sources.is_empty() {
+            command.floors = Vec::new();
+        }
         if let Some(position) = space.zeroing.iter().position(|&other| other == id) {
             space.zeroing.swap_remove(position);
             command.blocks.clone().for_each(|lba| space.blocks[lba as usize].zeroed = self.tick);
@@ -209,16 +233,23 @@ impl Model {
         assert!(!hides_loss, "false flush: command {id} succeeded after its drive had lost writes");
         // An answer can outlive the cache that it speaks of.
         let is_kept = command.era == space.era;
-        let is_durable = command.action == Action::Write { fua: true } || !space.has_cache;
+        let has_fua = matches!(command.action, Action::Write { fua: true } | Action::Copy { fua: true });
+        let is_durable = space.medium == Medium::Uncached || space.medium == Medium::Cached && has_fua;
         for (index, lba) in command.blocks.clone().enumerate() {
+            let content = match command.action {
+                Action::WriteZeroes => Content::Zeros,
+                Action::Copy { .. } => space.blocks[command.sources[index] as usize].latest,
+                _ => Content::Written { by: id, lba },
+            };
             let Block { floor, latest, .. } = &mut space.blocks[lba as usize];
             if command.action == Action::Flush {
-                floor.durable = floor.durable.max(if is_kept { command.floors[index].current } else { 0 });
+                if is_kept && space.medium != Medium::Ram {
+                    floor.durable = floor.durable.max(command.floors[index].current);
+                }
             } else if is_kept || is_durable {
                 floor.current = floor.current.max(command.started);
                 floor.durable = floor.durable.max(if is_durable { command.started } else { 0 });
-                let is_zeros = command.action == Action::WriteZeroes;
-                *latest = if is_zeros { Content::Zeros } else { Content::Written { by: id, lba } };
+                *latest = content;
             }
         }
     }
@@ -229,12 +260,19 @@ impl Model {
         space.blocks.iter_mut().for_each(|block| block.floor.current = block.floor.durable);
     }
 
+    /// Its device has been closed, which only ram does not outlast.
+    pub fn close(&mut self, namespace: usize) {
+        if self.namespaces[namespace].medium == Medium::Ram {
+            self.lose_cache(namespace);
+        }
+    }
+
     /// A drive has lost its cache under a running target, and now has `contents`.
     pub fn lose_cache_alone(&mut self, namespace: usize, contents: &[u8]) {
         let space = &self.namespaces[namespace];
         let is_lost = |((block, bytes), lba): ((&Block, &[u8]), u64)| {
             let floor = block.floor.current;
-            floor > space.warned && !self.is_fresh(namespace, lba, self.writer(namespace, lba, bytes), floor)
+            floor > space.warned && !self.is_fresh(namespace, lba, self.content(namespace, lba, bytes), floor)
         };
         if space.blocks.iter().zip(contents.chunks(space.block_size)).zip(0..).any(is_lost) {
             self.namespaces[namespace].lost = Some(self.tick);
@@ -249,24 +287,41 @@ impl Model {
 
     /// Hosts know from their reconnection that a cache may have gone.
     pub fn restart(&mut self) {
-        (0..self.namespaces.len()).for_each(|namespace| self.accept_loss(namespace));
-    }
-
-    fn is_fresh(&self, namespace: usize, lba: u64, writer: Option<CommandId>, floor: Tick) -> bool {
-        let zeroed = self.namespaces[namespace].blocks[lba as usize].zeroed;
-        match writer {
-            Some(by) => self.commands[by].end.as_ref().is_none_or(|end| end.at >= floor),
-            None => zeroed >= floor || self.zeroers(namespace, lba).next().is_some(),
+        for namespace in 0..self.namespaces.len() {
+            self.accept_loss(namespace);
+            self.close(namespace);
         }
     }
 
-    /// The write that a block of a namespace came from, or None for zeros.
-    fn writer(&self, namespace: usize, lba: u64, bytes: &[u8]) -> Option<CommandId> {
+    fn has_lasted_until(&self, id: CommandId, tick: Tick) -> bool {
+        self.commands[id].end.as_ref().is_none_or(|end| end.at >= tick)
+    }
+
+    fn is_fresh(&self, namespace: usize, lba: u64, content: Content, floor: Tick) -> bool {
+        self.is_fresh_original(namespace, lba, content, floor)
+            || self.copiers(namespace, lba, content).any(|id| self.has_lasted_until(id, floor))
+    }
+
+    /// The same, leaving out copies.
+    fn is_fresh_original(&self, namespace: usize, lba: u64, content: Content, floor: Tick) -> bool {
+        let zeroed = self.namespaces[namespace].blocks[lba as usize].zeroed;
+        match content {
+            Content::Written { by, lba: place } => place == lba && self.has_lasted_until(by, floor),
+            Content::Zeros => zeroed >= floor || self.zeroers(namespace, lba).next().is_some(),
+        }
+    }
+
+    /// What a block of a namespace holds, which must have been written or copied to it.
+    fn content(&self, namespace: usize, lba: u64, bytes: &[u8]) -> Content {
         let content = Content::of(bytes);
         let is_ours = |by: CommandId| self.commands.get(by).is_some_and(|it| it.namespace == namespace);
+        let leads_here =
+            |place| place == lba || self.copies_to(namespace, lba).any(|(_, from, _)| from == place);
         match content {
-            Some(Content::Zeros) => None,
-            Some(Content::Written { by, lba: place }) if place == lba && is_ours(by) => Some(by),
+            Some(Content::Zeros) => Content::Zeros,
+            Some(written @ Content::Written { by, lba: place }) if is_ours(by) && leads_here(place) => {
+                written
+            }
             _ => panic!("foreign bytes: block {lba} of NSID {} holds {content:?}", namespace + 1),
         }
     }
@@ -282,12 +337,12 @@ impl Model {
         for ((lba, bytes), floor) in read.blocks.clone().zip(data.chunks(space.block_size)).zip(&read.floors)
         {
             let floor = if read.era == space.era { floor.current } else { floor.durable };
-            let writer = self.writer(read.namespace, lba, bytes);
+            let content = self.content(read.namespace, lba, bytes);
             assert!(
-                self.is_fresh(read.namespace, lba, writer, floor),
+                self.is_fresh(read.namespace, lba, content, floor),
                 "lost write: {} found {} in block {lba}, after {}",
                 self.describe(id),
-                writer.map_or("zeros".into(), |by| self.describe(by)),
+                self.describe_content(content),
                 self.describe(self.commands.partition_point(|it| it.started < floor)),
             );
         }
@@ -310,6 +365,7 @@ impl Model {
             (Status::INVALID_NAMESPACE | Status::NAMESPACE_WRITE_PROTECTED, _) => Cause::Change,
             (Status::ANA_INACCESSIBLE | Status::ANA_TRANSITION, _) => Cause::Change,
             (Status::TRANSIENT_TRANSPORT_ERROR, _) => Cause::Garbling,
+            (Status::INTERNAL_ERROR, Action::Reservation) => Cause::StateFolder,
             _ => Cause::Drive,
         };
         let trouble = self.namespaces[command.namespace].troubles[cause as usize];
@@ -327,9 +383,17 @@ impl Model {
                 .or(is_barred(Cause::Reservation).then_some("a preempt had fenced its host"))
                 .or(is_barred(Cause::Change).then_some("a change had fenced its host"))
         };
-        let Some(by) = self.writer(namespace, lba, bytes) else {
-            let is_wanted = self.zeroers(namespace, lba).any(|id| fence(id).is_none());
-            return assert!(is_wanted, "late write: zeros landed in block {lba} of NSID {}", namespace + 1);
+        let by = match self.content(namespace, lba, bytes) {
+            Content::Written { by, lba: place } if place == lba => by,
+            content => {
+                let zeroers = self.zeroers(namespace, lba).filter(|_| content == Content::Zeros);
+                return assert!(
+                    zeroers.chain(self.copiers(namespace, lba, content)).any(|id| fence(id).is_none()),
+                    "late write: no command may put {} in block {lba} of NSID {}",
+                    self.describe_content(content),
+                    namespace + 1
+                );
+            }
         };
         if let Some(fence) = fence(by) {
             panic!("late write: {} landed after {fence}", self.describe(by));
@@ -349,6 +413,11 @@ impl Model {
     /// No write of these hosts may land, until the next call for that cause.
     pub fn bar(&mut self, namespace: usize, cause: Cause, hosts: HostSet) {
         self.namespaces[namespace].troubles[cause as usize].barred = hosts;
+    }
+
+    fn describe_content(&self, content: Content) -> String {
+        let Content::Written { by, lba } = content else { return "zeros".into() };
+        format!("block {lba} of {}", self.describe(by))
     }
 
     fn describe(&self, id: CommandId) -> String {
