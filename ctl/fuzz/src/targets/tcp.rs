@@ -155,7 +155,7 @@ impl Model {
         let (stack, bytes) = (&mut peer.stacks[core], stream(self.written, len));
         let layout = stack.read_layout(conn);
         let (headroom, capacity) =
-            if form % 4 == 0 { (layout.headroom, layout.capacity) } else { (0, FRAME_SIZE) };
+            if form.is_multiple_of(4) { (layout.headroom, layout.capacity) } else { (0, FRAME_SIZE) };
         for piece in bytes.chunks(capacity) {
             match form % 4 {
                 0 | 1 if stack.pool().available() > stack.reserve() - 512 => {
