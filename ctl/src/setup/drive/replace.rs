@@ -82,6 +82,17 @@ pub(super) fn choose(
         "{} is the drive that hosts know: `shunt drive attach` serves it again",
         found.summary()
     );
+    // As when two drives have changed slots: each is then refused in the other's.
+    let has_its_data = |other: &&DriveStats| {
+        found.serial.as_ref() == Some(&other.serial)
+            && (other.subsystem.as_str(), other.nsid) != (nqn.as_str(), nsid)
+    };
+    if let Some(DriveStats { subsystem, nsid, .. }) = served.iter().find(has_its_data) {
+        bail!(
+            "{} holds namespace {nsid} of {subsystem}: put it back in its slot, or remove that namespace first",
+            found.summary()
+        );
+    }
     let drive = match (drive, found.serial) {
         (Drive::Serial(_), Some(serial)) => Drive::Serial(serial),
         _ => Drive::Pci(found.address.parse().context("the kernel's name for the drive is not understood")?),

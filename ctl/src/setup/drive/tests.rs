@@ -227,8 +227,13 @@ fn only_a_drive_that_is_not_serving_is_replaced_and_only_by_another() {
         let config = Settings::parse(&fake.at("shunt.toml"), &text).unwrap().target;
         let (subsystem, condition) =
             ("nqn.2026-12.a:b".into(), DriveCondition { state, ..Default::default() });
-        let served =
-            [DriveStats { subsystem, nsid: 1, serial: serial.into(), condition, ..Default::default() }];
+        let own = DriveStats { subsystem, nsid: 1, serial: serial.into(), condition, ..Default::default() };
+        let other = DriveStats {
+            nsid: 2,
+            serial: if serial == "SWAPPED" { "S1" } else { "S9" }.into(),
+            ..own.clone()
+        };
+        let served = [own, other];
         let chosen = super::replace::choose(&fake.machine(), &config, &served, old, new);
         chosen.map(|(_, _, drive)| drive).map_err(|error| error.to_string())
     };
@@ -242,6 +247,7 @@ fn only_a_drive_that_is_not_serving_is_replaced_and_only_by_another() {
     for (refusal, cause) in [
         (choose(slot, "S0", DriveState::Serving, A, Some("S2")), "is serving"),
         (choose(slot, "S1", DriveState::Failed, A, None), "is the drive that hosts know"),
+        (choose(slot, "SWAPPED", DriveState::Refused, A, None), "holds namespace 2"),
         (choose(named, "S0", DriveState::Failed, "S0", None), "name the new drive too"),
         (choose(named, "S0", DriveState::Failed, "S7", None), "no namespace is on"),
     ] {
