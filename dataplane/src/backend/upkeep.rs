@@ -65,12 +65,14 @@ pub(crate) enum Turn {
     Serve(Box<Lease>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Label {
     pub model: String,
     pub serial: String,
     /// Among the drive's own namespaces.
     pub nsid: u32,
+    /// That namespace's NGUID and EUI-64, which tell one that was deleted and made again.
+    pub identifiers: String,
 }
 
 impl Label {

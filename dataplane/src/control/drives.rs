@@ -70,7 +70,7 @@ mod tests {
 
     #[test]
     fn a_drive_that_falls_silent_has_failed_until_it_answers() {
-        let mut drive = DriveEntry::new(Label { model: "M".into(), serial: "S".into(), nsid: 1 });
+        let mut drive = DriveEntry::new(Label::default());
         let log = Health { temperature: 350.into(), critical_warning: 2, ..Health::new_zeroed() };
         let seen = [None, Some(&log), Some(&log), None, None, Some(&log)].map(|log| {
             let is_news = drive.set_health(log).is_some();

@@ -28,6 +28,7 @@ struct Record {
     model: String,
     serial: String,
     drive_nsid: u32,
+    identifiers: String,
     blocks: u64,
     lost_writes: bool,
 }
@@ -70,14 +71,15 @@ impl State {
     pub fn known_drives(&self, config: &Config) -> KnownDrives {
         let known = |nqn: &str, entry: &NamespaceConfig| {
             let seen = self.remembered.subsystems.get(nqn)?.namespaces.get(&entry.nsid)?;
-            let Record { place: was, model, serial, drive_nsid, blocks, .. } =
+            let Record { place: was, model, serial, drive_nsid, identifiers, blocks, .. } =
                 self.drives.namespaces.get(&seen.uuid)?.clone();
-            let (label, block_size) = (Label { model, serial, nsid: drive_nsid }, seen.block_size);
+            let (label, block_size) =
+                (Label { model, serial, nsid: drive_nsid, identifiers }, seen.block_size);
             let is_unchanged = place(&entry.backend)? == was
                 && label.identity() == seen.data
                 && entry.uuid.is_none_or(|uuid| uuid == seen.uuid)
                 && entry.block_size.is_none_or(|size| size == block_size);
-            is_unchanged.then_some((was, KnownDrive { label, block_size, blocks, identifiers: None }))
+            is_unchanged.then_some((was, KnownDrive { label, block_size, blocks }))
         };
         let mut all = BTreeMap::new();
         for subsystem in &config.subsystems {
@@ -88,9 +90,11 @@ impl State {
 
     /// Does nothing for a device that is no drive.
     pub fn note_drive(&mut self, namespace: Uuid, backend: &BackendConfig, device: &DeviceInfo) {
-        if let (Some(place), Some(Label { model, serial, nsid })) = (place(backend), device.label.clone()) {
+        if let (Some(place), Some(Label { model, serial, nsid, identifiers })) =
+            (place(backend), device.label.clone())
+        {
             let (blocks, lost_writes) = (device.blocks, self.has_lost_writes(namespace));
-            let record = Record { place, model, serial, drive_nsid: nsid, blocks, lost_writes };
+            let record = Record { place, model, serial, drive_nsid: nsid, identifiers, blocks, lost_writes };
             self.drives.namespaces.insert(namespace, record);
         }
     }

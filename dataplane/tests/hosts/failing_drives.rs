@@ -199,6 +199,21 @@ fn once_unflushed_writes_may_be_lost_no_flush_succeeds_until_that_is_accepted() 
 }
 
 #[test]
+fn a_drive_that_only_hung_and_then_fails_during_its_reset_may_have_lost_writes() {
+    let drive = SimDrive::new(SimConfig { transition_reads: 50, ..SimConfig::default() });
+    let (mut rig, io) = connected(Rig::new(2, storage(&drive)));
+    rig.run(io, write(0, 8), &pattern(1, 8));
+    drive.hang_command(0, Cure::Reset);
+    rig[io].submit(read(0, 8), &[]);
+    rig.until(|_| !drive.is_running());
+    drive.inject(Fault::Fatal);
+    rig.wait(20 * MILLISECOND);
+    drive.cut_power();
+    await_state(&mut rig, DriveState::Serving);
+    assert_eq!(rig.status(io, command::flush(1), &[]), LOST);
+}
+
+#[test]
 fn nothing_is_lost_that_was_flushed_or_forced_or_never_cached() {
     for (volatile_cache, fua, flushes) in [(true, false, true), (true, true, false), (false, false, false)] {
         let drive = SimDrive::new(SimConfig { volatile_cache, ..SimConfig::default() });
@@ -214,6 +229,21 @@ fn nothing_is_lost_that_was_flushed_or_forced_or_never_cached() {
         assert!(rig.run(io, read(0, 8), &[]).data == pattern(1, 8));
         rig.finish();
     }
+}
+
+#[test]
+fn a_drive_that_returns_with_a_cache_that_hosts_were_not_told_of_is_written_through() {
+    let drive = SimDrive::new(SimConfig { volatile_cache: false, ..SimConfig::default() });
+    let (mut rig, io) = connected(Rig::new(2, storage(&drive)));
+    drive.swap_for(SimConfig::default());
+    rig.wait(2 * SECOND);
+    rig.run(io, write(0, 24), &pattern(1, 24));
+    rig.run(io, command::write_zeroes(1, 0, 8), &[]);
+    let (copy, ranges) = crate::commands::copy(8, &[(16, 8)], 0);
+    rig.run(io, copy, &ranges);
+    drive.cut_power();
+    let last = &pattern(1, 24)[16 * 512..];
+    assert!(drive.contents(0, 24) == [&zeros(8), last, last].concat());
 }
 
 #[test]
@@ -260,6 +290,7 @@ fn another_drive_in_the_slot_is_refused_until_it_gets_new_identities() {
     for other in [
         SimConfig { serial: "OTHER".into(), ..same.clone() },
         SimConfig { blocks: BLOCKS / 2, ..same.clone() },
+        SimConfig { nguid: [7; 16], ..same.clone() },
         SimConfig { block_size: 4096, ..same },
     ] {
         let (mut rig, _, drive) = rig();

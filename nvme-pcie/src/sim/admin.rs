@@ -196,6 +196,7 @@ fn describe_controller(config: &SimConfig, id: &mut identify::Controller) {
 fn describe_namespace(config: &SimConfig, id: &mut identify::Namespace) {
     use identify::Namespace as Id;
     (id.nsze, id.ncap, id.nuse) = (config.blocks.into(), config.blocks.into(), config.blocks.into());
+    id.nguid = config.nguid;
     if config.deallocate {
         id.dlfeat = Id::DLFEAT_READS_ZEROES | Id::DLFEAT_WRITE_ZEROES_DEALLOCATES;
     }

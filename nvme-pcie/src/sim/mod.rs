@@ -59,6 +59,7 @@ pub struct SimConfig {
     pub temperature: u16,
     pub percentage_used: u8,
     pub serial: String,
+    pub nguid: [u8; 16],
     pub version: Vs,
     pub queue_pairs: u16,
     /// How many reads of CSTS a reset, an enable or a shutdown takes.
@@ -95,6 +96,7 @@ impl Default for SimConfig {
             temperature: 310,
             percentage_used: 3,
             serial: "SIM0001".into(),
+            nguid: [0; 16],
             version: Vs::new(2, 0, 0),
             queue_pairs: 64,
             transition_reads: 2,

@@ -74,6 +74,11 @@ impl Vfio {
         Ok(self.serials[&address].1.clone())
     }
 
+    /// Changes whenever the drive is bound to a driver anew, as it must be to be formatted or swapped.
+    pub fn binding(&self, address: PciAddress) -> Option<u64> {
+        self.sysfs.binding(address)
+    }
+
     /// Lets every drive, open now or later, reach whole pages of memory at `iova`, within [`CALLER_IOVAS`].
     ///
     /// # Safety

@@ -26,6 +26,9 @@ pub(crate) trait Bay: Send {
     fn look_for(&mut self, serial: &str) -> Poll<Found>;
 
     fn close(&mut self, device: Arc<dyn Device>);
+
+    /// Has the drive that was last found reported as a stranger, and left closed for whoever is to have it.
+    fn shun(&mut self, _difference: &str) {}
 }
 
 impl From<OpenError> for Absence {
@@ -40,21 +43,35 @@ impl From<OpenError> for Absence {
     }
 }
 
+/// A slot, and the [binding](Vfio::binding) of the drive in it.
+type Stay = (PciAddress, Option<u64>);
+type Opened = Result<(Arc<dyn Device>, Stay), Absence>;
+
 /// Opening and closing wait for a PCI reset, so each gets a thread.
 pub(super) struct VfioBay {
     drive: Drive,
     vfio: Arc<Mutex<Vfio>>,
     /// Closing a device yields nothing.
-    errand: Option<JoinHandle<Option<Found>>>,
+    errand: Option<JoinHandle<Option<Opened>>>,
+    last_found: Option<Stay>,
+    /// With what differs.
+    shunned: Option<(Stay, String)>,
     _mapped_until_the_drive_stops: Regions,
 }
 
 impl VfioBay {
     pub fn new(drive: Drive, vfio: Arc<Mutex<Vfio>>, regions: Regions) -> Self {
-        Self { drive, vfio, errand: None, _mapped_until_the_drive_stops: regions }
+        Self {
+            drive,
+            vfio,
+            errand: None,
+            last_found: None,
+            shunned: None,
+            _mapped_until_the_drive_stops: regions,
+        }
     }
 
-    fn begin(&mut self, work: impl FnOnce() -> Option<Found> + Send + 'static) -> std::io::Result<()> {
+    fn begin(&mut self, work: impl FnOnce() -> Option<Opened> + Send + 'static) -> std::io::Result<()> {
         self.errand = Some(thread::Builder::new().name("shunt-drive".into()).spawn(work)?);
         Ok(())
     }
@@ -64,12 +81,15 @@ impl Bay for VfioBay {
     fn look_for(&mut self, serial: &str) -> Poll<Found> {
         let ended = self.errand.take_if(|errand| errand.is_finished());
         if let Some(found) = ended.and_then(|errand| errand.join().ok()?) {
-            return Poll::Ready(found);
+            self.last_found = found.as_ref().ok().map(|&(_, stay)| stay);
+            return Poll::Ready(found.map(|(device, _)| device));
         }
         if self.errand.is_none() {
             let (drive, vfio, serial) = (self.drive.clone(), Arc::clone(&self.vfio), serial.to_owned());
-            let look =
-                move || Some(open(&mut vfio.lock().unwrap_or_else(PoisonError::into_inner), &drive, &serial));
+            let shunned = self.shunned.clone();
+            let look = move || {
+                Some(open(&mut vfio.lock().unwrap_or_else(PoisonError::into_inner), &drive, &serial, shunned))
+            };
             if let Err(error) = self.begin(look) {
                 return Poll::Ready(Err(Absence::Missing(format!("cannot start a thread: {error}"))));
             }
@@ -83,6 +103,10 @@ impl Bay for VfioBay {
             drop(device);
             None
         });
+    }
+
+    fn shun(&mut self, difference: &str) {
+        self.shunned = self.last_found.map(|stay| (stay, difference.to_owned()));
     }
 }
 
@@ -100,10 +124,14 @@ pub(super) fn locate(vfio: &mut Vfio, drive: &Drive) -> Result<PciAddress, OpenE
 }
 
 /// A stranger is asked for its serial once, and is otherwise left closed, for whoever is to have it.
-fn open(vfio: &mut Vfio, drive: &Drive, serial: &str) -> Found {
+fn open(vfio: &mut Vfio, drive: &Drive, serial: &str, shunned: Option<(Stay, String)>) -> Opened {
     let address = locate(vfio, drive)?;
+    let stay = (address, vfio.binding(address));
+    if let Some((_, difference)) = shunned.filter(|&(own, _)| own == stay && stay.1.is_some()) {
+        return Err(Absence::Stranger(difference));
+    }
     match vfio.serial_of(address)? {
-        found if found == serial => Ok(vfio.open_device(address)?),
+        found if found == serial => Ok((vfio.open_device(address)?, stay)),
         found => Err(Absence::Stranger(format!("the drive at {address} is {found}"))),
     }
 }

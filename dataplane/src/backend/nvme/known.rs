@@ -2,6 +2,7 @@
 
 use shunt_nvme_pcie::{Controller, Namespace};
 
+use super::bay::Absence;
 use crate::backend::{DeviceInfo, Label};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -9,34 +10,41 @@ pub(crate) struct KnownDrive {
     pub label: Label,
     pub block_size: u32,
     pub blocks: u64,
-    /// The drive's NGUID and EUI-64 for it, which tell a namespace that was deleted and made again.
-    pub identifiers: Option<([u8; 16], [u8; 8])>,
+}
+
+fn identifiers(namespace: &Namespace) -> String {
+    format!("{:032x} {:016x}", u128::from_be_bytes(namespace.nguid), u64::from_be_bytes(namespace.eui64))
 }
 
 impl KnownDrive {
     pub(super) fn of(controller: &Controller, namespace: &Namespace) -> Self {
         let drive = controller.info();
         Self {
-            label: Label { model: drive.model.clone(), serial: drive.serial.clone(), nsid: namespace.id },
+            label: Label {
+                model: drive.model.clone(),
+                serial: drive.serial.clone(),
+                nsid: namespace.id,
+                identifiers: identifiers(namespace),
+            },
             block_size: namespace.block_size(),
             blocks: namespace.blocks,
-            identifiers: Some((namespace.nguid, namespace.eui64)),
         }
     }
 
     /// The namespace, if the drive has every block that hosts know. Otherwise what differs.
-    pub(super) fn recognise(&mut self, controller: &Controller) -> Result<Namespace, String> {
-        let (drive, Label { model, serial, nsid }) = (controller.info(), &self.label);
+    pub(super) fn recognise(&self, controller: &Controller) -> Result<Namespace, Absence> {
+        let (drive, Label { model, serial, nsid, .. }) = (controller.info(), &self.label);
+        let stranger = |difference| Err(Absence::Stranger(difference));
         if (&drive.model, &drive.serial) != (model, serial) {
-            return Err(format!("the drive in its place is {} {}", drive.model, drive.serial));
+            return stranger(format!("the drive in its place is {} {}", drive.model, drive.serial));
         }
-        let found = controller.namespace(*nsid).map_err(|_| format!("it has no usable namespace {nsid}"))?;
-        let identifiers = (found.nguid, found.eui64);
+        // It may only have failed to identify it.
+        let found = controller.namespace(*nsid).map_err(|error| Absence::Broken(error.to_string()))?;
         if found.block_size() != self.block_size || found.blocks < self.blocks {
-            return Err(format!("it now has {} blocks of {} bytes", found.blocks, found.block_size()));
+            return stranger(format!("it now has {} blocks of {} bytes", found.blocks, found.block_size()));
         }
-        if *self.identifiers.get_or_insert(identifiers) != identifiers {
-            return Err(format!("its namespace {nsid} has been made anew"));
+        if identifiers(&found) != self.label.identifiers {
+            return stranger(format!("its namespace {nsid} has been made anew"));
         }
         Ok(found)
     }

@@ -91,10 +91,10 @@ pub(super) fn device(
 ) -> Result<Device, String> {
     // In both cases the refusal says more than a failure to shut down would.
     if let Some(known) = wanted.known
-        && let Err(difference) = known.clone().recognise(&controller)
+        && let Err(absence) = known.recognise(&controller)
     {
         let _ = controller.shut_down();
-        return Ok(awaited(known, Absence::Stranger(difference), wanted, bay));
+        return Ok(awaited(known, absence, wanted, bay));
     }
     let namespace = match choose_namespace(&controller, wanted.nsid, wanted.block_size, wanted.read_only) {
         Ok(namespace) => namespace,
@@ -111,7 +111,7 @@ pub(super) fn device(
     };
     let info = known.info(drive.volatile_cache, format!("{name} ({}), {pointers}", known.label.identity()));
     let mut warden = Warden::new(known, wanted.queues, bay);
-    let leases = warden.serve(controller)?;
+    let leases = warden.serve(controller, namespace);
     Ok(assemble(warden, leases.into_iter().map(Some), info, name))
 }
 
@@ -132,7 +132,8 @@ fn assemble(
 ) -> Device {
     let seed = |lease| -> BackendSeed {
         let (cache, name) = (Arc::clone(&warden.cache), name.clone());
-        Box::new(move || Box::new(Queue::new(lease, cache, name)))
+        let hosts_flush = info.volatile_cache;
+        Box::new(move || Box::new(Queue::new(lease, cache, hosts_flush, name)))
     };
     let backends = leases.map(seed).collect();
     let admin = Arc::new(Admin::new(warden, name));

@@ -40,12 +40,14 @@ pub(super) struct Queue {
     abilities: Abilities,
     in_flight: InFlight,
     cache: Arc<Cache>,
+    /// Hosts were told of no cache, and send no Flush. New firmware may bring the drive back with one.
+    forces_fua: bool,
     next_watch: Nanos,
     complaints: Complaints,
 }
 
 impl Queue {
-    pub fn new(lease: Option<Lease>, cache: Arc<Cache>, name: String) -> Self {
+    pub fn new(lease: Option<Lease>, cache: Arc<Cache>, hosts_flush: bool, name: String) -> Self {
         let mut queue = Self {
             lease: None,
             outage: TRY_LATER,
@@ -53,6 +55,7 @@ impl Queue {
             abilities: Abilities { long_zeroes: true, ..Abilities::default() },
             in_flight: InFlight::default(),
             cache,
+            forces_fua: !hosts_flush,
             next_watch: 0,
             complaints: Complaints::new(name),
         };
@@ -90,8 +93,11 @@ impl Queue {
     }
 
     #[inline(never)]
-    fn start_other(&mut self, now: Nanos, token: u64, request: Request, data: &mut Vec<Buf>) -> Started {
+    fn start_other(&mut self, now: Nanos, token: u64, mut request: Request, data: &mut Vec<Buf>) -> Started {
         let Some(Lease { drive, .. }) = &self.lease else { return Started::Done(self.outage) };
+        if let Request::WriteZeroes { fua, .. } | Request::Copy { fua, .. } = &mut request {
+            *fua |= self.forces_fua;
+        }
         if request == Request::Flush && self.cache.has_lost_writes() {
             return Started::Done(Status::WRITE_FAULT.dnr());
         }
@@ -144,10 +150,13 @@ impl Backend for Queue {
         let cache = lease.drive.volatile_cache;
         let (op, effect) = match request {
             Request::Read { lba, blocks, fua } => (Op::Read { lba, blocks, fua: fua && cache }, NO_EFFECT),
-            Request::Write { lba, blocks, fua } => (
-                Op::Write { lba, blocks, fua: fua && cache },
-                if cache && !fua { DIRTIES } else { NO_EFFECT },
-            ),
+            Request::Write { lba, blocks, fua } => {
+                let fua = fua || self.forces_fua;
+                (
+                    Op::Write { lba, blocks, fua: fua && cache },
+                    if cache && !fua { DIRTIES } else { NO_EFFECT },
+                )
+            }
             _ => return self.start_other(now, token, request, data),
         };
         self.send(now, token, op, effect, data)

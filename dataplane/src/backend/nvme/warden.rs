@@ -9,7 +9,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use shunt_netstack::{MILLISECOND, Nanos, SECOND};
-use shunt_nvme_pcie::{BringUp, Controller, Device, Error, Halt, Queues, Shutdown};
+use shunt_nvme_pcie::{BringUp, Controller, Device, Error, Halt, Namespace, Queues, Shutdown};
 
 use super::bay::{Absence, Bay};
 use super::cache::Cache;
@@ -96,15 +96,14 @@ impl Warden {
         }
     }
 
-    /// Takes a running drive if it is the known one, and returns a lease for each core.
-    pub fn serve(&mut self, mut controller: Controller) -> Result<Vec<Lease>, String> {
-        let namespace = self.known.recognise(&controller)?;
+    /// Takes the known drive, running, and returns a lease for each core.
+    pub fn serve(&mut self, mut controller: Controller, namespace: Namespace) -> Vec<Lease> {
         let (leases, loans) = lease::lend(&mut controller, namespace);
         self.device = Some(Arc::clone(controller.device()));
         (self.stage, self.loans) = (Stage::Serving(controller), loans);
         (self.down_since, self.has_given_up, self.is_refused) = (None, false, false);
         self.condition.reason = None;
-        Ok(leases)
+        leases
     }
 
     /// For a question on the admin queue. It is pending while an abort has that.
@@ -166,7 +165,13 @@ impl Warden {
                 Err(_) => self.halt(None, Remedy::Release, now),
             },
             Stage::Halting(controller, halt, remedy) => match halt.step(now) {
-                Ok(false) => Stage::Halting(controller, halt, remedy),
+                Ok(false) => {
+                    // The end of the reset will clear this.
+                    if controller.as_ref().is_some_and(|it| matches!(it.check(), Err(Error::Fatal))) {
+                        self.cache.distrust();
+                    }
+                    Stage::Halting(controller, halt, remedy)
+                }
                 stopped => {
                     drop((controller, halt));
                     self.after_halt(stopped.map(drop), remedy, now)
@@ -240,15 +245,16 @@ impl Warden {
     fn bring_up(&mut self, bring_up: BringUp, now: Nanos) -> Option<Stage> {
         let absence = match bring_up.step(now) {
             Ok(ControlFlow::Continue(bring_up)) => return Some(Stage::Starting(bring_up)),
-            Ok(ControlFlow::Break(controller)) => match self.serve(controller) {
-                Ok(leases) => {
+            Ok(ControlFlow::Break(controller)) => match self.known.recognise(&controller) {
+                Ok(namespace) => {
+                    let leases = self.serve(controller, namespace);
                     let turns = leases.into_iter().map(|lease| Turn::Serve(Box::new(lease)));
                     self.findings.push(Finding::Turns(turns.collect()));
                     let line = format!("drive {} serves again", self.known.label.serial);
                     self.findings.push(Finding::Event { warning: false, line });
                     return None;
                 }
-                Err(difference) => Absence::Stranger(difference),
+                Err(absence) => absence,
             },
             Err(error) => Absence::Broken(error.to_string()),
         };
@@ -274,8 +280,15 @@ impl Warden {
     }
 
     fn give_back(&mut self, absence: Absence, now: Nanos) -> Stage {
+        let pause = match &absence {
+            Absence::Stranger(difference) => {
+                self.bay.shun(difference);
+                LOOK_AGAIN
+            }
+            _ => TRY_AGAIN,
+        };
         self.note_absence(absence);
-        self.release(now + TRY_AGAIN)
+        self.release(now + pause)
     }
 
     /// Closing resets the whole PCI function, and what becomes of the drive after that is not seen.
