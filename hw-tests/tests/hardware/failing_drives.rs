@@ -9,7 +9,7 @@ use shunt_hw_tests::lab::Lab;
 use shunt_hw_tests::lab::config::{Backend, SUBSYSTEM, Transport};
 use shunt_hw_tests::lab::disk::Disk;
 use shunt_hw_tests::lab::drive::Drive;
-use shunt_hw_tests::lab::host::Host;
+use shunt_hw_tests::lab::host::{Controller, Host};
 use shunt_hw_tests::lab::load::Load;
 use shunt_hw_tests::process::wait_until;
 use shunt_hw_tests::run;
@@ -20,6 +20,7 @@ cases![
     a_mirror_goes_on_without_a_drive_and_takes_it_back,
     the_host_rides_out_a_drive_that_returns_in_time,
     a_drive_that_is_missing_at_the_start_can_be_replaced,
+    a_drive_that_returns_with_other_blocks_is_refused_and_replaced_in_its_slot,
 ];
 
 const MIRROR_KIB: usize = 4096;
@@ -50,6 +51,8 @@ fn a_mirror_goes_on_without_a_drive_and_takes_it_back(lab: &mut Lab) -> Result<(
     ensure!(last_drive(lab)?["lost_writes"] == false, "it was shut down in good order");
     mirror.set(&format!("{}/state", member(&halves[1])), "remove")?;
     mirror.add(&halves[1], 1)?;
+    // A slot that is given by hand wakes nobody.
+    mirror.set("sync_action", "recover")?;
     wait_until("md to rebuild", || Ok(mirror.get("degraded")? == "0"))?;
     load.runs_through(&controller)?;
     load.finish()?;
@@ -96,6 +99,48 @@ fn a_drive_that_is_missing_at_the_start_can_be_replaced(lab: &mut Lab) -> Result
     let disk = controller.disk(2)?;
     ensure!(seen["uuid"] != disk.attribute("uuid")? && controller.namespaces()? == [2]);
     write_and_check(&disk, 1 << 16).map(drop)
+}
+
+fn a_drive_that_returns_with_other_blocks_is_refused_and_replaced_in_its_slot(lab: &mut Lab) -> Result<()> {
+    let drive = lab.hardware.first_drive();
+    let config = lab.config().line("drive_grace_seconds = 0").single(Transport::Xdp, Backend::Drive(drive));
+    lab.shunt.serve(&config)?;
+    lab.expect_complaints(FAILURES);
+    let controller = Host::KNOWN.connect(Transport::Xdp, SUBSYSTEM, "")?;
+    let old = controller.disk(1)?;
+    let (uuid, block_size) = (old.attribute("uuid")?, old.block_size()?);
+
+    drop(drive.unplug()?);
+    let other_size = if block_size == 512 { 4096 } else { 512 };
+    format_drive(drive, other_size)?;
+    let outcome = replace_in_slot(lab, &controller, &old, other_size, &uuid);
+    // The other tests need its blocks as they were, and the kernel can have it only once shunt has gone.
+    let restored = controller.disconnect().and(lab.shunt.stop()).and(format_drive(drive, block_size));
+    outcome.and(restored)
+}
+
+fn replace_in_slot(
+    lab: &Lab,
+    controller: &Controller,
+    old: &Disk,
+    block_size: usize,
+    uuid: &str,
+) -> Result<()> {
+    lab.shunt.command("drive attach")?;
+    wait_until("the drive to be refused", || Ok(last_drive(lab)?["state"] == "refused"))?;
+    ensure!(old.read(0, 4096).is_err());
+
+    let serial = last_drive(lab)?["serial"].take();
+    println!("{}", lab.shunt.command(&format!("drive replace {}", serial.as_str().unwrap_or_default()))?);
+    let new = controller.disk(2)?;
+    ensure!(new.attribute("uuid")? != uuid && new.block_size()? == block_size);
+    ensure!(controller.namespaces()? == [2]);
+    write_and_check(&new, 1 << 16).map(drop)
+}
+
+fn format_drive(drive: &Drive, block_size: usize) -> Result<()> {
+    let disk = drive.give_to_kernel()?;
+    run!("nvme format {disk} --block-size={block_size} --force").map(drop)
 }
 
 fn last_drive(lab: &Lab) -> Result<Value> {
