@@ -72,7 +72,14 @@ pub(super) fn choose(
     );
     let name = match (new, drive) {
         (Some(new), _) => new.to_owned(),
-        (None, Drive::Pci(address)) => address.to_string(),
+        (None, Drive::Pci(address)) => {
+            let slot = address.to_string();
+            ensure!(
+                machine.device(&slot).exists(),
+                "the slot {slot} is empty: fill it, or name the new drive too"
+            );
+            slot
+        }
         (None, Drive::Serial(_)) => bail!("the file names {old} by its serial, so name the new drive too"),
     };
     let found = machine.named(&[name])?.remove(0);
@@ -83,14 +90,17 @@ pub(super) fn choose(
         found.summary()
     );
     // As when two drives have changed slots: each is then refused in the other's.
-    let has_its_data = |other: &&DriveStats| {
-        found.serial.as_ref() == Some(&other.serial)
-            && (other.subsystem.as_str(), other.nsid) != (nqn.as_str(), nsid)
-    };
-    if let Some(DriveStats { subsystem, nsid, .. }) = served.iter().find(has_its_data) {
-        bail!(
-            "{} holds namespace {nsid} of {subsystem}: put it back in its slot, or remove that namespace first",
-            found.summary()
+    for other in served.iter().filter(|it| (it.subsystem.as_str(), it.nsid) != (nqn.as_str(), nsid)) {
+        let (name, data) = (found.summary(), format!("namespace {} of {}", other.nsid, other.subsystem));
+        ensure!(
+            found.serial.as_ref() != Some(&other.serial),
+            "{name} holds {data}: put it back in its slot, or remove that namespace first"
+        );
+        // VFIO shows no serial of a drive that another tool has bound.
+        ensure!(
+            found.serial.is_some() || other.condition.state == DriveState::Serving,
+            "{name} shows no serial, and may hold {data}, whose drive is away: run `shunt drive detach {}` first",
+            found.address
         );
     }
     let drive = match (drive, found.serial) {

@@ -250,9 +250,13 @@ fn only_a_drive_that_is_not_serving_is_replaced_and_only_by_another() {
         (choose(slot, "SWAPPED", DriveState::Refused, A, None), "holds namespace 2"),
         (choose(named, "S0", DriveState::Failed, "S0", None), "name the new drive too"),
         (choose(named, "S0", DriveState::Failed, "S7", None), "no namespace is on"),
+        (choose("pci = \"7:00.0\"", "S0", DriveState::Failed, "S0", None), "is empty"),
     ] {
         assert!(refusal.as_ref().unwrap_err().contains(cause), "{refusal:?}");
     }
+    fake.bind(A, "vfio-pci");
+    fs::remove_dir_all(fake.machine().device(A).join("nvme")).unwrap();
+    assert!(choose(slot, "S0", DriveState::Refused, A, None).unwrap_err().contains("may hold namespace 2"));
 }
 
 #[test]
