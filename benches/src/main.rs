@@ -82,7 +82,11 @@ enum Command {
     /// A host's IOPS beside one that misbehaves, as root
     Neighbours,
     /// Time and memory with 1,000 and 10,000 connections, and with 100 and 1,000 namespaces, as root
-    Scale,
+    Scale {
+        /// Give the target's CPU time, which a busy machine disturbs less
+        #[arg(long)]
+        cpu_time: bool,
+    },
     /// The target that `scale` starts
     #[command(hide = true)]
     Scaled { size: String },
@@ -117,7 +121,7 @@ fn main() -> Result<()> {
         Some(Command::Idle) => idle::run(&options),
         Some(Command::Watching) => watching::run(&options),
         Some(Command::Neighbours) => neighbours::run(&options),
-        Some(Command::Scale) => scale::run(&options),
+        Some(Command::Scale { cpu_time }) => scale::run(cpu_time, &options),
         Some(Command::Scaled { size }) => scale::serve(&serde_json::from_str(&size)?),
         Some(Command::Soak(arguments)) => soak::run(&arguments, &options),
         Some(Command::Versus) => versus::run(&options),
@@ -136,7 +140,7 @@ fn main() -> Result<()> {
             idle::run,
             watching::run,
             neighbours::run,
-            scale::run,
+            |options: &Options| scale::run(false, options),
             versus::run,
         ]
         .into_iter()

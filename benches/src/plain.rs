@@ -1,6 +1,6 @@
 //! A host of blocking sockets, which costs little for each connection and can be made to misbehave.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::time::Duration;
 
@@ -101,8 +101,10 @@ impl Queue {
     }
 
     /// Closes it once the target has, which would otherwise wait for that.
-    pub fn outlast(mut self) {
-        let _ = self.stream.read(&mut [0]);
+    pub fn outlast(mut self) -> Result<()> {
+        let is_open = self.stream.read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+        ensure!(!is_open, "the target has left a connection open");
+        Ok(())
     }
 
     /// For the one answer that is due, and returns its result.

@@ -2,9 +2,12 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::time::ClockId;
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use shunt_dataplane::Target;
 use shunt_dataplane::config::{BackendConfig, Config, NamespaceConfig, Nqn, SubsystemConfig};
@@ -19,6 +22,8 @@ use crate::{Options, cpu, server};
 /// With its admin queue, a host has ten connections.
 const IO_QUEUES: u16 = 9;
 const ROUNDS: usize = 3;
+/// Longer than a core polls after its last I/O.
+const REST: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Size {
@@ -28,12 +33,22 @@ pub struct Size {
     namespaces: u32,
     /// Dealt out to the subsystems.
     hosts: usize,
+    cpu_time: bool,
+}
+
+impl Size {
+    fn clock(&self, target: u32) -> Result<ClockId> {
+        Ok(match self.cpu_time {
+            true => ClockId::pid_cpu_clock_id(Pid::from_raw(target as i32))?,
+            false => ClockId::CLOCK_MONOTONIC,
+        })
+    }
 }
 
 /// Start, connect, I/O, a change, a snapshot and stop in milliseconds, and then MiB after the start and at the end.
 type Figures = [f64; 8];
 
-pub fn run(options: &Options) -> Result<()> {
+pub fn run(cpu_time: bool, options: &Options) -> Result<()> {
     link::allow_many_sockets()?;
     println!(
         "| Case | Start, ms | Connect | I/O | A change | A snapshot | Stop | Started, MiB | In use, MiB |"
@@ -46,7 +61,7 @@ pub fn run(options: &Options) -> Result<()> {
                 continue;
             }
             let row = |count: usize| -> Result<Figures> {
-                let least = Size { server: server.clone(), subsystems: 1, namespaces: 1, hosts: 1 };
+                let least = Size { server: server.clone(), subsystems: 1, namespaces: 1, hosts: 1, cpu_time };
                 let (size, count) = match what {
                     "connections" => (Size { hosts: count, ..least }, count * usize::from(IO_QUEUES + 1)),
                     "namespaces" => (Size { namespaces: count as u32, ..least }, count),
@@ -72,9 +87,9 @@ fn nqn(subsystem: usize) -> Nqn {
     format!("nqn.2026-12.org.example:scale-{subsystem}").parse().expect("it is valid")
 }
 
-fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
-    let since = Instant::now();
-    Ok((work()?, since.elapsed().as_secs_f64() * 1e3))
+fn timed<T>(clock: ClockId, work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let since = clock.now()?;
+    Ok((work()?, Duration::from(clock.now()? - since).as_secs_f64() * 1e3))
 }
 
 /// The I/O is a read of every namespace on every queue, one at a time.
@@ -87,23 +102,24 @@ fn measure(size: &Size) -> Result<Figures> {
     let mut hear = || -> Result<Vec<f64>> {
         Ok(serde_json::from_str(&lines.next().context("the target has failed")??)?)
     };
-    let started = hear()?;
+    let (started, clock) = (hear()?, size.clock(target.id())?);
     cpu::pin(cpu::pair()?.0)?;
     let figures = link.at_host(|| {
         plain::add_addresses()?;
         let connect = |host| PlainHost::new(host, nqn(host % size.subsystems)).connect(IO_QUEUES);
-        let (mut hosts, connect) = timed(|| (0..size.hosts).map(connect).collect::<Result<Vec<_>>>())?;
-        let ((), io) = timed(|| {
+        let (mut hosts, connect) = timed(clock, || (0..size.hosts).map(connect).collect::<Result<Vec<_>>>())?;
+        let ((), io) = timed(clock, || {
             hosts.iter_mut().flat_map(|queues| &mut queues[1..]).try_for_each(|queue| {
                 (1..=size.namespaces)
                     .try_for_each(|nsid| queue.run(&command::read(nsid, 0, 8, 9), &[]).map(drop))
             })
         })?;
         writeln!(target.stdin.as_ref().expect("it is piped"))?;
-        hosts.into_iter().flatten().for_each(Queue::outlast);
+        hosts.into_iter().flatten().try_for_each(Queue::outlast)?;
         let rest = hear()?;
         Ok([started[0], connect, io, rest[0], rest[1], rest[2], started[1], rest[3]])
     });
+    // `wait` closes its input, which ends a target whose hosts have failed.
     ensure!(target.wait()?.success(), "the target has failed");
     figures
 }
@@ -123,7 +139,8 @@ pub fn serve(size: &Size) -> Result<()> {
         ..server::config(server::transport(&size.server)?, Vec::new(), &[cpu::pair()?.1])
     };
     let mebibytes = || server::memory_of(std::process::id()).map(|bytes| bytes as f64 / f64::from(1 << 20));
-    let (target, start) = timed(|| Ok(Target::start(&config)?))?;
+    let clock = size.clock(std::process::id())?;
+    let (target, start) = timed(clock, || Ok(Target::start(&config)?))?;
     let snapshot = || target.monitor().snapshot().context("the target does not answer");
     // By then its core has made its lanes.
     snapshot()?;
@@ -131,11 +148,12 @@ pub fn serve(size: &Size) -> Result<()> {
     if io::stdin().lines().next().is_none() {
         return Ok(());
     }
+    thread::sleep(REST);
     let in_use = mebibytes()?;
     config.subsystems[0].namespaces.push(namespace(size.namespaces + 1));
-    let (_, change) = timed(|| Ok(target.changer().apply(&config)?))?;
-    let (_, snapshot) = timed(|| Ok(serde_json::to_vec(&snapshot()?)?))?;
-    let ((), stop) = timed(|| Ok(target.stop()?))?;
+    let (_, change) = timed(clock, || Ok(target.changer().apply(&config)?))?;
+    let (_, snapshot) = timed(clock, || Ok(serde_json::to_vec(&snapshot()?)?))?;
+    let ((), stop) = timed(clock, || Ok(target.stop()?))?;
     println!("{:?}", [change, snapshot, stop, in_use]);
     Ok(())
 }
