@@ -88,13 +88,18 @@ impl<T: Transport> TcpLane<T> {
             && connection.admin.forwarded < MAX_FORWARDED
             && let Some(&(tag, _)) = connection.admin.held_back.front()
         {
-            // Reads have a budget of their own, and must not keep a reservation command waiting.
-            let queued = self.transport.send_queue(connection.id).len();
-            let unread =
-                connection.admin.promised + queued.saturating_sub(connection.frames_queued * FRAME_SIZE);
-            if unread >= MAX_TRANSFER as usize {
+            let retry_at = if connection.admin.reported {
+                // Reads have a budget of their own, and must not keep a reservation command waiting.
+                let queued = self.transport.send_queue(connection.id).len();
+                let unread =
+                    connection.admin.promised + queued.saturating_sub(connection.frames_queued * FRAME_SIZE);
+                if unread >= MAX_TRANSFER as usize { self.now + RETRY } else { self.now }
+            } else {
+                self.peers.may_connect_at(connection.peer.ip())
+            };
+            if self.now < retry_at {
                 connection.admin.throttled = true;
-                self.next_retry = self.next_retry.min(self.now + RETRY);
+                self.next_retry = self.next_retry.min(retry_at);
                 return self.throttled.push(index);
             }
             let (_, data) = connection.admin.held_back.pop_front().expect("it is not empty");

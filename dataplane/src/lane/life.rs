@@ -115,6 +115,7 @@ impl<T: Transport> TcpLane<T> {
             engine.cancel(connection.key);
         }
         if connection.admin.reported {
+            self.peers.charge(self.now, connection.peer.ip());
             let report = if connection.running > 0 { Report::Closed } else { Report::Drained };
             self.reports.send(report(connection.key));
         }
@@ -193,6 +194,7 @@ impl<T: Transport> TcpLane<T> {
     pub(super) fn sweep(&mut self, engine: &mut Engine) {
         self.report_traffic();
         self.expire_first_halves(engine);
+        self.peers.forget_old_debts(self.now);
         let (mut late, is_last) = (Vec::new(), self.peers.connections() == 0);
         for task in self.tasks.iter_mut() {
             match task.stage {

@@ -250,7 +250,8 @@ pub(crate) struct TcpLane<T> {
     /// Scratch lists for serving them.
     served: VecDeque<usize>,
     fed: Vec<usize>,
-    /// Connections whose admin commands wait for their hosts to read, and when to look at them again.
+    /// Connections whose admin commands wait, for their hosts to read or for their addresses' turn, and when to
+    /// look at them again.
     throttled: Vec<usize>,
     next_retry: Nanos,
     next_sweep: Nanos,

@@ -3,8 +3,14 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use shunt_netstack::{MILLISECOND, Nanos, SECOND};
+
 /// On one lane, so that an address that leaks connections leaves room for the others.
 const MAX_CONNECTIONS_PER_ADDRESS: usize = 4096;
+/// A connection costs the core as much as many reads do. So each that ends puts its address this much in debt,
+const DEBT_PER_CONNECTION: Nanos = MILLISECOND;
+/// and the address's Connects wait while it owes more than this.
+const CREDIT: Nanos = SECOND;
 
 #[derive(Default)]
 pub(super) struct Peers {
@@ -12,6 +18,8 @@ pub(super) struct Peers {
     by_address: BTreeMap<IpAddr, (usize, usize)>,
     free_numbers: Vec<usize>,
     connections: usize,
+    /// When each address's debt will have run out.
+    debts: BTreeMap<IpAddr, Nanos>,
 }
 
 impl Peers {
@@ -21,6 +29,20 @@ impl Peers {
 
     pub fn has_room_for(&self, address: IpAddr) -> bool {
         self.by_address.get(&address).is_none_or(|&(_, count)| count < MAX_CONNECTIONS_PER_ADDRESS)
+    }
+
+    /// Only for a connection that has had its turn, so that the debt is bounded.
+    pub fn charge(&mut self, now: Nanos, address: IpAddr) {
+        let until = self.debts.entry(address).or_default();
+        *until = now.max(*until) + DEBT_PER_CONNECTION;
+    }
+
+    pub fn may_connect_at(&self, address: IpAddr) -> Nanos {
+        self.debts.get(&address).map_or(0, |until| until.saturating_sub(CREDIT))
+    }
+
+    pub fn forget_old_debts(&mut self, now: Nanos) {
+        self.debts.retain(|_, until| now < *until);
     }
 
     /// Returns the address's number, which is below the most connections that there have been at once.

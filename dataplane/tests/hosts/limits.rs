@@ -97,6 +97,31 @@ fn one_address_cannot_take_every_connection() {
 }
 
 #[test]
+fn an_address_that_connects_and_drops_in_a_loop_is_slowed_and_no_other_is() {
+    let mut rig = on_ram();
+    let (restless, other) = (rig.host(), rig.host());
+    let kept: Vec<_> = (0..100).map(|_| rig.controller(&restless).1).collect();
+    let mut cycle = |count| {
+        let since = rig.world.now;
+        for _ in 0..count {
+            let admin = rig.controller(&restless).1;
+            rig.reset(admin);
+        }
+        (rig.world.now - since) / MILLISECOND
+    };
+    let (first, rest) = (cycle(1000), cycle(500));
+    assert!(first < 250 && (495..505).contains(&(first + rest)), "{first} and {rest} ms");
+    kept.into_iter().for_each(|admin| rig.reset(admin));
+    let (waiting, connect) = rig.begin_connect(&restless, ANY_CONTROLLER, 0);
+    let (since, io) = (rig.world.now, rig.connect(&other).io);
+    rig.assert_serves(io);
+    assert!(rig[waiting].answers.is_empty());
+    assert_eq!(rig.answer(waiting, connect).status, Status::SUCCESS);
+    assert!((90..110).contains(&((rig.world.now - since) / MILLISECOND)));
+    rig.finish();
+}
+
+#[test]
 fn one_host_cannot_fill_the_heap() {
     // Of 4 KiB each, in 256 MiB.
     const ALLOWED: usize = 65_536;
