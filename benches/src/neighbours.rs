@@ -60,6 +60,8 @@ fn measure(setup: &Setup, vice: Vice, options: &Options) -> Result<Vec<[f64; 2]>
     let (length, (host_cpu, target_cpu)) = (Duration::from_millis(length), cpu::pair()?);
     let link = Link::new(setup.mtu, setup.offloads)?;
     let mut target = Running::start(setup, &[target_cpu])?;
+    // The other host must not take the core's CPU.
+    cpu::pin(host_cpu)?;
     let pairs = link.at_host(|| {
         link::run(&format!("ip address add {HOST}/24 dev {HOST_END}"))?;
         plain::add_addresses()?;
@@ -67,13 +69,19 @@ fn measure(setup: &Setup, vice: Vice, options: &Options) -> Result<Vec<[f64; 2]>
         let config =
             LoadConfig { target: ADDRESS, verify: false, cpu: Some(host_cpu), ..sim::load(setup.depth) };
         let mut iops = |is_reconnecting: bool| -> Result<f64> {
+            let pass = |time| -> Result<()> {
+                let since = Instant::now();
+                while is_reconnecting && since.elapsed() < time {
+                    other.connect(1)?;
+                }
+                thread::sleep(time.saturating_sub(since.elapsed()));
+                Ok(())
+            };
             let load = Load::start(&config)?;
-            thread::sleep(length / 4);
+            // An address is slowed only once it has used up its burst.
+            pass(if is_reconnecting { 4 * length } else { length / 4 })?;
             let (before, since) = (target.counts()?.commands, Instant::now());
-            while is_reconnecting && since.elapsed() < length {
-                other.connect(1)?;
-            }
-            thread::sleep(length.saturating_sub(since.elapsed()));
+            pass(length)?;
             let iops = (target.counts()?.commands - before).max(1) as f64 / since.elapsed().as_secs_f64();
             Ok(load.stop().map(|_| iops)?)
         };
