@@ -14,6 +14,7 @@ mod inquire;
 mod log;
 mod metrics;
 mod output;
+mod panics;
 mod restart;
 mod serve;
 mod setup;
@@ -24,9 +25,8 @@ mod tap;
 mod text;
 mod top;
 
-use std::panic;
 use std::path::PathBuf;
-use std::process::{self, ExitCode};
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -122,7 +122,7 @@ struct File {
 }
 
 fn main() -> ExitCode {
-    abort_on_panic();
+    panics::end_the_process();
     let matches = Hidden::augment_subcommands(Arguments::command()).get_matches();
     let outcome = match Hidden::from_arg_matches(&matches) {
         Ok(Hidden::Appliance(command)) => appliance::run(&command),
@@ -154,13 +154,4 @@ fn run(command: Command) -> Result<()> {
         Command::Identify { address, subnqn, inquiry } => inquire::identify(&address, subnqn, &inquiry),
         Command::Switch(command) => appliance::slots::run(&command),
     }
-}
-
-/// A debug build would otherwise live on with one of its threads dead.
-fn abort_on_panic() {
-    let report = panic::take_hook();
-    panic::set_hook(Box::new(move |info| {
-        report(info);
-        process::abort();
-    }));
 }
