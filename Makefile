@@ -1,5 +1,5 @@
 # Each target installs the Debian packages that it needs and that are missing.
-BUILD_PACKAGES := gcc libelf-dev make pkg-config zlib1g-dev
+BUILD_PACKAGES := gcc libelf-dev libssl-dev make pkg-config zlib1g-dev
 LINK_PACKAGES := ethtool iproute2
 TEST_PACKAGES := dnsmasq-base iputils-ping nftables strace tmux tshark valgrind xz-utils zstd
 FIO_PACKAGES := dpkg-dev fio
