@@ -185,6 +185,8 @@ pub(crate) enum Report {
     Moved(Move),
     /// From the thread that has the state.
     Written(Sequel),
+    /// From the thread that does cryptography.
+    Worked(Sequel),
     /// The rest come from the target's owner.
     PulseWanted(mpsc::Sender<()>),
     SnapshotWanted(mpsc::Sender<Snapshot>),

@@ -12,6 +12,7 @@ mod saving;
 mod scribe;
 mod timers;
 mod wards;
+mod worker;
 
 use std::fmt::Display;
 use std::os::fd::BorrowedFd;
@@ -63,6 +64,7 @@ pub(crate) struct Control {
     target: Target,
     timers: timers::Timers,
     scribe: Scribe,
+    worker: worker::Worker,
     saving: Saving,
     cores: Vec<Post<Order>>,
     reports: Inbox<Report>,
@@ -93,6 +95,7 @@ impl Control {
             timers: Default::default(),
             saving: Saving::new(state.controller_cursor()),
             scribe: Scribe::new(state),
+            worker: Default::default(),
             cores,
             reports,
             census,
@@ -162,7 +165,7 @@ impl Control {
             Report::Change(change) => self.change(now, *change),
             Report::SnapshotWanted(reply) => self.askers[1].push(Asker::Monitor(reply)),
             Report::PulseWanted(reply) => self.askers[1].push(Asker::Pulse(reply)),
-            Report::Written(sequel) => sequel(self, now),
+            Report::Written(sequel) | Report::Worked(sequel) => sequel(self, now),
             Report::AcceptLoss { serial, reply } => self.accept_loss(now, serial, reply),
             Report::StopWanted if self.phase == Phase::Serving => {
                 self.phase = Phase::Draining { cores_left: self.cores.len(), until: now + DRAIN_TIMEOUT };

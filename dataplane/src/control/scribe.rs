@@ -12,7 +12,7 @@ use crate::messages::Report;
 use crate::state::State;
 use crate::step;
 
-/// What the control step does once the state has been dealt with.
+/// What the control step does once another thread has done its part.
 pub(crate) type Sequel = Box<dyn FnOnce(&mut Control, Nanos) + Send>;
 type Chore = Box<dyn FnOnce(&mut State) -> Sequel + Send>;
 

@@ -130,6 +130,7 @@ impl Target {
         target.running = Some(running);
         control
             .start_scribe(target.reports.clone(), others.clone())
+            .and_then(|()| control.start_worker(target.reports.clone(), others.clone()))
             .map_err(|error| Error::general(format!("cannot start a thread: {error}")))?;
         spawn("shunt-control".into(), others.clone(), alive.clone(), move || step::run(&mut control))?;
         if !ports.watched.is_empty() {
