@@ -24,7 +24,7 @@ RUN_AS_ROOT := --config 'target."cfg(unix)".runner = ["$(CURDIR)/.ci/as-root"]'
 
 .PHONY: binary demo image deb rpm dist test test-all test-deb test-packages test-stable-kernel lint bench report fio-engine
 
-.PHONY: fuzz test-fuzz test-loom test-valgrind
+.PHONY: fuzz test-programs test-fuzz test-loom test-valgrind
 
 binary:
 	@$(INSTALL) $(BUILD_PACKAGES)
@@ -58,12 +58,17 @@ dist: image deb rpm
 	xz --threads=0 --stdout "$(BUILT)/appliance.img" >"$(BUILT)/dist/appliance.img.xz"
 	cd "$(BUILT)/dist" && sha256sum appliance.img.xz *.deb *.rpm >SHA256SUMS
 
-test: binary test-deb
-	@$(INSTALL) $(BUILD_PACKAGES) $(LINK_PACKAGES) $(TEST_PACKAGES) $(FIO_PACKAGES) $(GUEST_PACKAGES)
-	@$(INSTALL) $(IMAGE_PACKAGES) $(APPLIANCE_TEST_PACKAGES)
+# The release's last step and lintian use one core, so the test programs are built meanwhile.
+test:
+	@$(INSTALL) $(BUILD_PACKAGES) $(LINK_PACKAGES) $(TEST_PACKAGES) $(FIO_PACKAGES) $(GUEST_PACKAGES) \
+		$(IMAGE_PACKAGES) $(APPLIANCE_TEST_PACKAGES) $(DEB_PACKAGES) lintian
 	@$(INSTALL) $(PEER_PACKAGES)
 	@.ci/unpack-promtool "$(TOOLS)"
+	@$(MAKE) --no-print-directory -j test-deb test-programs
 	PATH="$$PATH:$(TOOLS)" SHUNT_BIN="$(SHUNT)" $(CARGO) test --workspace $(RUN_AS_ROOT)
+
+test-programs:
+	nice $(CARGO) test --workspace --no-run
 
 test-all: export SHUNT_TEST_ALL := 1
 test-all: test test-loom test-valgrind test-fuzz test-packages test-stable-kernel
