@@ -56,6 +56,22 @@ impl Disk {
     fn vacant() -> Self {
         Self::new(Box::new(Vacant), None)
     }
+
+    /// `volume` is that of the job's own disk, which may be one that this runs.
+    #[inline(always)]
+    pub fn start(
+        &mut self,
+        volume: Option<(usize, VolumeId)>,
+        now: Nanos,
+        job: u32,
+        request: Request,
+        data: &mut Vec<Buf>,
+    ) -> Started {
+        match volume {
+            Some((_, id)) => self.backend.start_in(id, now, job.into(), request, data),
+            None => self.backend.start(now, job.into(), request, data),
+        }
+    }
 }
 
 /// Stands at a free handle, so that no command has to ask whether there is a backend.

@@ -9,11 +9,12 @@ mod tally;
 #[cfg(test)]
 mod tests;
 
+use std::collections::VecDeque;
+use std::mem;
+
 use shunt_fabric::target::QueueKey;
 use shunt_netstack::{Buf, Nanos};
 use shunt_nvme_spec::Status;
-use std::collections::VecDeque;
-use std::mem;
 
 pub(crate) use barrier::Scope;
 pub(crate) use meter::{Reading, histogram};
@@ -123,6 +124,7 @@ impl Engine {
     pub fn new(core: usize, cores: usize) -> Self {
         Self { core, barriers: Barriers::new(core, cores), ..Self::default() }
     }
+
     #[inline]
     pub fn shape(&self, namespace: usize) -> Shape {
         self.disks[namespace].shape
@@ -137,11 +139,9 @@ impl Engine {
         let index = self.jobs.take();
         let (volume, runner) = (self.disks[work.namespace].volume, self.runner(work.namespace));
         let disk = &mut self.disks[runner];
-        let started = match volume {
-            _ if !disk.waiting.is_empty() => Started::Busy,
-            Some((_, id)) => disk.backend.start_in(id, now, index.into(), work.request, data),
-            None => disk.backend.start(now, index.into(), work.request, data),
-        };
+        let is_next = disk.waiting.is_empty();
+        let started =
+            if is_next { disk.start(volume, now, index, work.request, data) } else { Started::Busy };
         let job = &mut self.jobs[index];
         match started {
             Started::Done(status) => {
@@ -262,11 +262,7 @@ impl Engine {
             let job = &mut self.jobs[index];
             let work = job.work.as_ref().expect("a waiting job has work");
             let (volume, disk) = (self.disks[work.namespace].volume, &mut self.disks[namespace]);
-            let started = match volume {
-                Some((_, id)) => disk.backend.start_in(id, now, index.into(), work.request, &mut job.data),
-                None => disk.backend.start(now, index.into(), work.request, &mut job.data),
-            };
-            match started {
+            match disk.start(volume, now, index, work.request, &mut job.data) {
                 Started::Busy => break,
                 Started::InFlight => disk.in_flight += 1,
                 Started::Done(status) => {

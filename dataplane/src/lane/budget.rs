@@ -21,7 +21,7 @@ pub(super) struct Account {
     pub host: usize,
     address: usize,
     held: usize,
-    /// Bytes that it has been sent an R2T for, of commands whose data is not yet whole.
+    /// Bytes that it has been asked for, of commands whose data is not yet whole.
     solicited: u32,
 }
 
@@ -70,7 +70,7 @@ impl Budget {
         }
     }
 
-    /// Whether a write may be sent its R2T. A host that is asked for more than the NIC's ring holds overflows
+    /// Whether a write's data may be asked for. A host that is asked for more than the NIC's ring holds overflows
     /// it, and another's lost command then waits for that host's timer. No queue waits for another's data.
     #[inline]
     pub fn may_solicit(&self, account: &Account) -> bool {
@@ -119,16 +119,16 @@ impl Budget {
         (self.look, self.enough, self.changed) = (self.look.wrapping_add(1), 0, false);
     }
 
-    /// Ends it. Each queue that still waits says whether it does so for an R2T.
+    /// Ends it. Each queue that still waits says whether it does so to ask for data.
     pub fn end_look(&mut self, waiting: impl Iterator<Item = (Account, bool)>) {
         self.enough = usize::MAX;
-        for (account, needs_r2t) in waiting {
+        for (account, is_solicited) in waiting {
             self.hosts[account.host].awaited_in = self.look;
             let (own, of_address) = (self.own_need(&account), self.need_of_address(&account));
             if of_address > own {
                 self.addresses[account.address].awaited_in = self.look;
             }
-            if !needs_r2t || self.may_solicit(&account) {
+            if !is_solicited || self.may_solicit(&account) {
                 self.enough = self.enough.min(own.max(of_address));
             }
         }
@@ -187,28 +187,28 @@ mod tests {
         let mut accounts: Vec<_> = (0..40).map(|queue| account(queue / 2, queue / 30)).collect();
         let mut waiting: Vec<(usize, bool)> = Vec::new();
         for _ in 0..50_000 {
-            let (queue, needs_r2t) = (rng.usize(..40), rng.bool());
-            let may_start = |budget: &Budget, account: &Account, needs_r2t: bool| {
-                budget.admits(account) && (!needs_r2t || budget.may_solicit(account))
+            let (queue, is_solicited) = (rng.usize(..40), rng.bool());
+            let may_start = |budget: &Budget, account: &Account, is_solicited: bool| {
+                budget.admits(account) && (!is_solicited || budget.may_solicit(account))
             };
             let own = &mut accounts[queue];
             match rng.u8(..8) {
                 0 => budget.give_back(own, rng.usize(..=own.held / 4)),
                 1 => budget.end_soliciting(own, own.solicited),
-                _ if may_start(&budget, own, needs_r2t) => {
+                _ if may_start(&budget, own, is_solicited) => {
                     budget.take(own, rng.usize(..=MAX_PIECES.min(100)));
-                    budget.solicit(own, 20 * u32::from(needs_r2t));
+                    budget.solicit(own, 20 * u32::from(is_solicited));
                 }
-                _ if waiting.len() < 3 => (_, budget.changed) = (waiting.push((queue, needs_r2t)), true),
+                _ if waiting.len() < 3 => (_, budget.changed) = (waiting.push((queue, is_solicited)), true),
                 _ => {}
             }
             let (before, has_changed) = (waiting.len(), budget.changed);
-            waiting.retain(|&(queue, needs_r2t)| !may_start(&budget, &accounts[queue], needs_r2t));
+            waiting.retain(|&(queue, is_solicited)| !may_start(&budget, &accounts[queue], is_solicited));
             assert!(has_changed || waiting.len() == before);
             skipped += usize::from(!has_changed && before > 0);
             if has_changed {
                 budget.begin_look();
-                budget.end_look(waiting.iter().map(|&(queue, needs_r2t)| (accounts[queue], needs_r2t)));
+                budget.end_look(waiting.iter().map(|&(queue, is_solicited)| (accounts[queue], is_solicited)));
             }
         }
         assert!(skipped > 10_000, "{skipped}");

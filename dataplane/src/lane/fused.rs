@@ -128,14 +128,14 @@ impl<W: Wire> Queues<W> {
             return self.run_pair(engine, compare, write);
         }
         // The write waits for both.
-        self.tasks[write].needs_r2t = !self.tasks[compare].in_backlog || !self.tasks[write].in_backlog;
+        self.tasks[write].is_solicited = !self.tasks[compare].in_backlog || !self.tasks[write].in_backlog;
         self.go_on_within_limits(engine, write);
     }
 
     pub(super) fn admit_pair(&mut self, engine: &mut Engine, write: u32) {
         let compare = self.tasks[write].partner.expect("a half that fails ends the other");
         for id in [compare, write] {
-            self.tasks[id].needs_r2t = !self.tasks[id].in_backlog;
+            self.tasks[id].is_solicited = !self.tasks[id].in_backlog;
             // Whole pages suit every backend, and keep a pair within what one command may hold.
             if self.gather(id, Shape::Pages) {
                 self.tasks[id].stage = Stage::Pairing;

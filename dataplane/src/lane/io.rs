@@ -17,11 +17,11 @@ use crate::slab::Slab;
 impl<W: Wire> Connection<W> {
     /// Whether the budget lets the task start that has waited longest.
     fn may_start_next(&self, budget: &Budget, tasks: &Slab<Task>) -> bool {
-        budget.admits(&self.account) && (!self.next_needs_r2t(tasks) || budget.may_solicit(&self.account))
+        budget.admits(&self.account) && (!self.next_is_solicited(tasks) || budget.may_solicit(&self.account))
     }
 
-    fn next_needs_r2t(&self, tasks: &Slab<Task>) -> bool {
-        self.waiting.front().is_some_and(|&id| tasks[id].needs_r2t)
+    fn next_is_solicited(&self, tasks: &Slab<Task>) -> bool {
+        self.waiting.front().is_some_and(|&id| tasks[id].is_solicited)
     }
 }
 
@@ -39,13 +39,13 @@ impl<W: Wire> Queues<W> {
             return self.on_other_command(engine, index, tag);
         };
         let namespace = access.handle;
-        let needs_r2t = matches!(transfer, Transfer::FromHost(_));
+        let is_solicited = matches!(transfer, Transfer::FromHost(_));
         let may_start = self.budget.admits(&connection.account)
-            && (!needs_r2t || self.budget.may_solicit(&connection.account));
+            && (!is_solicited || self.budget.may_solicit(&connection.account));
         let is_next = self.starved.is_empty() || self.budget.may_overtake(&connection.account);
         let id = self.new_task(index, tag, transfer);
         let task = &mut self.tasks[id];
-        (task.op, task.namespace, task.needs_r2t) = (Some(op), namespace, needs_r2t);
+        (task.op, task.namespace, task.is_solicited) = (Some(op), namespace, is_solicited);
         match transfer {
             // Data that is on its way cannot wait its turn.
             Transfer::InCapsule(_) if may_start && (!is_limited || self.passes_limits(id)) => {
@@ -70,7 +70,7 @@ impl<W: Wire> Queues<W> {
     #[inline]
     fn end_soliciting(&mut self, id: u32) {
         let task = &mut self.tasks[id];
-        if std::mem::take(&mut task.needs_r2t) && task.stage == Stage::Gathering {
+        if std::mem::take(&mut task.is_solicited) && task.stage == Stage::Gathering {
             self.budget.end_soliciting(&mut self.connections.get(task.connection).account, task.len);
         }
     }
@@ -173,7 +173,8 @@ impl<W: Wire> Queues<W> {
         }
         self.starved.extend(self.fed.drain(..));
         let waiting = self.starved.iter().filter_map(|&index| self.connections.0[index].as_deref());
-        self.budget.end_look(waiting.map(|waiting| (waiting.account, waiting.next_needs_r2t(&self.tasks))));
+        self.budget
+            .end_look(waiting.map(|waiting| (waiting.account, waiting.next_is_solicited(&self.tasks))));
         worked
     }
 
@@ -211,7 +212,7 @@ impl<W: Wire> Queues<W> {
             return true;
         }
         task.stage = Stage::Gathering;
-        if task.needs_r2t {
+        if task.is_solicited {
             self.budget.solicit(&mut connection.account, task.len);
         }
         self.ask_for_data(id);

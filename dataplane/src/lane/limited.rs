@@ -1,4 +1,4 @@
-//! Commands that are past a limit wait here, before they have frames, an R2T or a place in the engine. So they
+//! Commands that are past a limit wait here, before they have frames, their data or a place in the engine. So they
 //! hold nothing that others need, no timer for their data runs, and no barrier waits for them.
 
 use std::sync::Arc;

@@ -1,7 +1,12 @@
 //! A lane is one transport on one core: its connections, its pool, and the commands that came through it.
+//!
+//! A [`Wire`] (`tcp` or `rdma`) brings commands and data. `io` takes a read or a write from there to the engine
+//! and back, and knows neither. The other modules are for what leaves that short way.
 
 mod admin;
 mod budget;
+mod connection;
+mod door;
 mod fused;
 mod io;
 mod life;
@@ -11,34 +16,33 @@ mod peers;
 mod postponed;
 mod rdma;
 mod survey;
+mod task;
 mod tcp;
 mod trace;
 mod view;
 mod wire;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use shunt_fabric::Tag;
-use shunt_fabric::io::{Op, View};
-use shunt_fabric::limits::MAX_TAGS;
-use shunt_fabric::target::{Binding, Origin, QueueKey};
-use shunt_netstack::{Buf, Entrance, Nanos, PathReading, Transport};
+use shunt_fabric::target::QueueKey;
+use shunt_netstack::{Buf, Nanos, Transport};
 use shunt_nvme_spec::Status;
 
-use self::budget::{Account, Budget};
+use self::budget::Budget;
+use self::connection::{Connection, Connections, Role};
+pub(crate) use self::door::{Door, DoorChange};
+use self::task::{Stage, Task};
 use self::wire::Wire;
 use crate::engine::Engine;
-use crate::frames::Gather;
 use crate::idle::Demand;
 use crate::limits::{Limits, Lines};
 use crate::mail::Post;
 use crate::messages::{ConnectionReading, LaneReading, Move, QueueHome, QueueOrder, Report};
 use crate::rdma::Seat;
 use crate::slab::Slab;
-use crate::stats::Traffic;
 
 /// Frames that a lane's commands may hold. Its pool has these, and its transport's own.
 pub(crate) const LANE_FRAMES: usize = 12_288;
@@ -77,26 +81,6 @@ pub(crate) trait Lane {
     fn doze(&mut self) -> bool;
 }
 
-/// An address that hosts connect to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Door {
-    pub address: SocketAddr,
-    /// The port's number, which stays as others come and go. At the start it is the port's position.
-    pub port: usize,
-    pub discovery_only: bool,
-    pub tls: bool,
-}
-
-/// What a change of ports means for one lane.
-pub(crate) struct DoorChange {
-    pub lane: usize,
-    pub closed: Vec<Door>,
-    pub opened: Vec<Door>,
-    /// These two are for the transport. A door that passes to another port may keep its socket.
-    pub unheard: Vec<SocketAddr>,
-    pub entrances: Vec<Entrance>,
-}
-
 /// Makes a lane on its core's thread.
 pub(crate) type LaneSeed = Box<dyn FnOnce(Berth) -> Box<dyn Lane> + Send>;
 
@@ -114,131 +98,6 @@ impl Berth {
 
     pub fn rdma_lane(self, seat: Seat, doors: Vec<Door>) -> Box<dyn Lane> {
         Box::new(Queues::new(rdma::Rdma::new(seat), doors, self))
-    }
-}
-
-impl Door {
-    pub fn takes(&self, local: SocketAddr) -> bool {
-        let wildcard = self.address.ip().is_unspecified() && self.address.is_ipv6() == local.is_ipv6();
-        self.address.port() == local.port() && (wildcard || self.address.ip() == local.ip())
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Role {
-    /// By then it must send a Connect that succeeds, and authenticate if that asks for it. It has no view, and
-    /// all its commands go to the control thread.
-    Unbound {
-        until: Nanos,
-    },
-    Admin,
-    Io,
-    /// An I/O queue whose next command is of interest. So the others pay nothing for being noticed.
-    Watched,
-    /// It takes no more commands, and waits for those at the engine and for its transport.
-    Closing,
-}
-
-struct Connection<W: Wire> {
-    key: QueueKey,
-    role: Role,
-    protocol: W::Protocol,
-    view: View,
-    /// It has had a command on an I/O queue since the last sweep.
-    heard: bool,
-    first_half: Option<fused::FirstHalf>,
-    account: Account,
-    standing: limited::Standing,
-    /// Frames that the transport has, to send or to fill.
-    frames_queued: usize,
-    /// Those of them that were there at a sweep, and when the host must have taken them.
-    frames_to_read: usize,
-    read_by: Nanos,
-    /// Tasks that the engine has.
-    running: usize,
-    /// Tasks that wait for frames, oldest first.
-    waiting: VecDeque<u32>,
-    /// The task that each tag last had.
-    task_of_tag: [u32; MAX_TAGS],
-    origin: Origin,
-    peer: SocketAddr,
-    traced: trace::Traced,
-    admin: admin::Backlog,
-    /// The transport has let go of it.
-    disconnected: bool,
-    /// These three are for the statistics. The path is as its TCP last told it.
-    binding: Option<Binding>,
-    traffic: Traffic,
-    path: Option<PathReading>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Stage {
-    #[default]
-    Free,
-    /// It is in a line, and waits for its turn under a limit.
-    Limited,
-    /// For frames.
-    Waiting,
-    /// Its data is arriving in frames.
-    Gathering,
-    /// Its data is arriving on the heap.
-    Buffering,
-    /// It is fused, and waits for its other half.
-    Pairing,
-    /// The engine has it.
-    Running,
-}
-
-/// A command, from its arrival to its response.
-#[derive(Default)]
-struct Task {
-    stage: Stage,
-    connection: usize,
-    tag: Tag,
-    /// None for an admin command.
-    op: Option<Op>,
-    namespace: usize,
-    /// Of its data.
-    len: u32,
-    arrived: Nanos,
-    /// Since when its data has been expected.
-    asked: Nanos,
-    /// When the engine got it, if it is a plain read or write.
-    started: Nanos,
-    /// Taken from the budget.
-    frames: usize,
-    data: Vec<Buf>,
-    gather: Gather,
-    buffer: Vec<u8>,
-    /// It is an I/O command whose data goes to `buffer`, and counts against its host.
-    in_backlog: bool,
-    /// It is a write whose data comes only after an R2T, and has not all come.
-    needs_r2t: bool,
-    /// A fused command's other half, until the engine has them.
-    partner: Option<u32>,
-}
-
-impl Task {
-    /// Takes data that has to wait, or that is no payload. Returns the payload bytes that this has copied.
-    fn take_on_heap(&mut self, bytes: &[u8]) -> usize {
-        self.buffer.extend_from_slice(bytes);
-        if matches!(self.op, Some(Op::Write { .. })) { bytes.len() } else { 0 }
-    }
-}
-
-/// The connections by their transport's numbers.
-struct Connections<W: Wire>(Vec<Option<Box<Connection<W>>>>);
-
-impl<W: Wire> Connections<W> {
-    #[inline]
-    fn find(&mut self, index: usize) -> Option<&mut Connection<W>> {
-        self.0.get_mut(index)?.as_deref_mut()
-    }
-
-    #[inline]
-    fn get(&mut self, index: usize) -> &mut Connection<W> {
-        self.find(index).expect("a connection outlives its tasks")
     }
 }
 

@@ -36,7 +36,7 @@ impl<W: Wire> Queues<W> {
         (task.op, task.namespace) = (Some(op), namespace.unwrap_or(usize::MAX));
         match (op, transfer) {
             (Op::Compare { .. }, Transfer::FromHost(_)) => {
-                task.needs_r2t = true;
+                task.is_solicited = true;
                 self.go_on_within_limits(engine, id);
             }
             (Op::Verify { .. }, _) | (_, Transfer::None) => self.go_on_within_limits(engine, id),

@@ -1,41 +1,40 @@
 //! A whole target and its hosts on one thread, with a simulated clock, network and drive. A seed replays it.
 
+mod bays;
 mod folder;
 mod host;
+mod machines;
 mod restart;
 mod schedule;
+mod setup;
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use shunt_netstack::link::memory::{MemoryLink, Wire};
-use shunt_netstack::{
-    Address, Listener, MICROSECOND, Mac, Nanos, Pool, Region, SECOND, Service, Stack, StackConfig,
-};
+use shunt_netstack::{Listener, MICROSECOND, Nanos, Pool, Region, Service, Stack, StackConfig};
 pub use shunt_nvme_pcie::Addressing;
 pub use shunt_nvme_pcie::sim::{Cure, Errors, Fault, Landing, Pace, SimConfig, SimDrive};
 
+use self::bays::Bays;
 use self::folder::Folder;
 pub use self::folder::FolderFault;
 pub use self::host::SimHost;
 pub use self::restart::Halted;
+pub use self::setup::{Setup, Storage, TARGET, load, mac, port_address, subsystem};
+use self::setup::{address, config, port};
 use crate::Error;
+use crate::backend;
 pub use crate::backend::pmem::stand_in::PmemStandIn;
 pub use crate::backend::sim::instant;
-use crate::backend::{self, Opener};
-use crate::config::{
-    BackendConfig, Config, Drive, NamespaceConfig, Nqn, PortConfig, SubsystemConfig, TransportConfig,
-};
+use crate::config::{BackendConfig, Config, Drive, NamespaceConfig, PortConfig};
 use crate::control::{Control, PortEntry};
 use crate::core_loop::Core;
 pub use crate::handshake::{Failure, Handshake, Outcome, Progress};
-use crate::host::rdma::{FRAMES, rdma_carrier};
-use crate::host::{Carrier, HOST_FRAMES, carrier};
 use crate::inventory::Inventory;
 use crate::lane::Door;
-use crate::load::{Generator, LoadConfig, LoadReport};
+use crate::load::Generator;
 use crate::mail::Post;
 use crate::messages::Report;
 use crate::rdma;
@@ -46,23 +45,8 @@ use crate::step::Step;
 use crate::volumes::{Listing, Order};
 use crate::wiring::Wiring;
 
-pub const TARGET: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), 4420);
 /// How far the clock moves in a round that finds work.
 const ROUND: Nanos = 2 * MICROSECOND;
-
-pub enum Storage {
-    Ram { size: u64 },
-    Null { size: u64 },
-    Drive(Arc<SimDrive>),
-}
-
-pub struct Setup {
-    pub seed: u64,
-    pub cores: usize,
-    pub mtu: usize,
-    /// The namespaces of the one subsystem.
-    pub storage: Vec<Storage>,
-}
 
 pub struct World {
     pub now: Nanos,
@@ -84,96 +68,10 @@ pub struct World {
     inventory: Inventory,
 }
 
-/// The machine's drives, by serial.
-struct Bays {
-    cores: usize,
-    region: Arc<Region>,
-    drives: BTreeMap<String, Arc<SimDrive>>,
-}
-
-impl Bays {
-    fn plug(&mut self, serial: String, drive: Arc<SimDrive>) {
-        backend::sim::map_region(&drive, &self.region);
-        self.drives.insert(serial, drive);
-    }
-
-    fn open(
-        &self,
-        namespace: &NamespaceConfig,
-        read_only: bool,
-        known: Option<&backend::KnownDrive>,
-    ) -> Result<backend::Device, String> {
-        let Some(drive) = namespace.backend.drive() else {
-            return Opener::new(self.cores).open(&namespace.backend, namespace.block_size, read_only);
-        };
-        let found = if let Drive::Serial(serial) = drive { self.drives.get(serial) } else { None };
-        backend::sim::open_known(
-            found.ok_or("no such drive is plugged in")?,
-            self.cores,
-            known,
-            matches!(namespace.backend, BackendConfig::Volume { .. }),
-        )
-    }
-}
-
 /// What `shunt volume` does when no target runs.
 pub fn volumes(drive: &Arc<SimDrive>, order: &Order) -> Result<Listing, Error> {
     let open = &mut |_: &NamespaceConfig, _| backend::sim::open_known(drive, 0, None, true);
     crate::volumes::run_alone(&Drive::Serial(String::new()), order, open)
-}
-
-pub fn subsystem() -> Nqn {
-    "nqn.2026-12.org.example:sim".parse().expect("it is valid")
-}
-
-/// One queue of 4 KiB reads and writes, verified.
-pub fn load(depth: usize) -> LoadConfig {
-    LoadConfig {
-        keys: Default::default(),
-        link: None,
-        target: TARGET,
-        subsystem: subsystem(),
-        host: "nqn.2026-12.org.example:host".parse().expect("it is valid"),
-        queues: 1,
-        depth,
-        io_size: 4096,
-        read_percent: 50,
-        digests: false,
-        verify: true,
-        cpu: None,
-    }
-}
-
-/// The target is machine 1.
-pub fn mac(machine: u8) -> Mac {
-    [2, 0, 0, 0, 0, machine]
-}
-
-fn address(machine: u8) -> Address {
-    Address { ip: Ipv4Addr::new(192, 0, 2, machine).into(), prefix_len: 24, gateway: None, vlan: None }
-}
-
-fn config(storage: &[Storage]) -> Config {
-    let namespace = |(storage, nsid): (&Storage, u32)| {
-        let backend = match *storage {
-            Storage::Ram { size } => BackendConfig::Ram { size },
-            Storage::Null { size } => BackendConfig::Null { size },
-            Storage::Drive(_) => {
-                BackendConfig::Nvme { drive: Drive::Serial(format!("bay-{nsid}")), sgl: true, nsid: None }
-            }
-        };
-        NamespaceConfig::new(nsid, backend)
-    };
-    let namespaces = storage.iter().zip(1..).map(namespace).collect();
-    Config::new(vec![port(0)], vec![SubsystemConfig::open(subsystem(), namespaces)])
-}
-
-pub fn port_address(index: usize) -> SocketAddr {
-    SocketAddr::new(TARGET.ip(), TARGET.port() + index as u16)
-}
-
-fn port(index: usize) -> PortConfig {
-    PortConfig::new(TransportConfig::Kernel, TARGET.ip(), port_address(index).port(), 8009)
 }
 
 impl World {
@@ -293,43 +191,6 @@ impl World {
         }
     }
 
-    /// Plugs another machine into the network. The caller steps it.
-    pub fn add_machine(&mut self) -> Stack<MemoryLink> {
-        self.machines += 1;
-        self.boot(self.machines)
-    }
-
-    fn boot(&mut self, machine: u8) -> Stack<MemoryLink> {
-        let frames = HOST_FRAMES + StackConfig::reserve(1) + MemoryLink::FRAMES;
-        let pool = Pool::new(Region::anonymous(frames, 0).expect("there is memory").share(frames));
-        let link = self.wire.link(mac(machine), self.mtu, pool);
-        let (addresses, secret) = (vec![address(machine)], self.rng.u128(..).to_le_bytes());
-        let seeds = StackConfig { addresses, listeners: Vec::new(), secret }.seeds(1);
-        Stack::new(seeds.expect("one core needs no descriptor").remove(0), link)
-    }
-
-    /// The network of the RDMA ports.
-    pub fn fabric(&self) -> &Fabric {
-        self.fabric.as_ref().expect("there is an RDMA port")
-    }
-
-    pub(crate) fn carrier(&mut self, machine: u8, target: SocketAddr) -> Box<dyn Carrier> {
-        if !self.config().ports.iter().any(|port| port.is_rdma() && port.port == target.port()) {
-            return carrier(self.boot(machine), target, ());
-        }
-        let region = Region::anonymous(FRAMES, 0).expect("there is memory");
-        rdma_carrier(self.fabric().dialer(((address(machine).ip, 0).into(), target), &region), region)
-    }
-
-    /// Starts a load on a machine of its own, and returns its index.
-    pub fn add_load(&mut self, config: &LoadConfig) -> Result<usize, Error> {
-        config.check()?;
-        self.machines += 1;
-        let carrier = self.carrier(self.machines, config.target);
-        self.loads.push(Generator::new(carrier, config, self.rng.u64(..))?);
-        Ok(self.loads.len() - 1)
-    }
-
     /// Steps the target's cores once, and nothing else. Returns whether they had work.
     pub fn step_cores(&mut self) -> bool {
         self.cores.iter_mut().fold(false, |busy, core| core.step(self.now) | busy)
@@ -373,33 +234,6 @@ impl World {
             self.now = deadlines.fold(self.now + limit, Nanos::min).max(self.now);
         }
         Ok(())
-    }
-
-    /// Commands that the loads have completed.
-    pub fn completed(&self) -> u64 {
-        self.loads.iter().map(Generator::completed).sum()
-    }
-
-    pub fn completed_by(&self, load: usize) -> u64 {
-        self.loads[load].completed()
-    }
-
-    /// Runs until the loads have completed `commands` more.
-    pub fn run(&mut self, commands: u64) -> Result<(), Error> {
-        let until = self.completed() + commands;
-        while self.completed() < until {
-            self.round(SECOND / 100)?;
-        }
-        Ok(())
-    }
-
-    /// Stops a load, which shuts its controller down.
-    pub fn stop_load(&mut self, index: usize) -> Result<LoadReport, Error> {
-        self.loads[index].stop();
-        while !self.loads[index].has_ended() {
-            self.round(SECOND / 100)?;
-        }
-        Ok(self.loads[index].report())
     }
 
     /// Replaces a file in the state folder, for the next start to find.
