@@ -193,7 +193,7 @@ pub(crate) enum Report {
         lane: usize,
         state: LinkState,
     },
-    /// From the warden of the RDMA devices, about the one that has this address. None while none has.
+    /// From the RDMA acceptor, about the device that has this address. None while none has.
     Rdma(IpAddr, Option<crate::stats::RdmaStats>),
     /// Another machine claims one of our addresses.
     Conflict(IpAddr, Mac),

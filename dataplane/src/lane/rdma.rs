@@ -36,7 +36,7 @@ const PROBING: Nanos = 15 * SECOND;
 pub(super) struct Rdma {
     pool: Pool,
     news: Inbox<News>,
-    warden: Post<Plea>,
+    acceptor: Post<Plea>,
     /// By device.
     adapters: Vec<Option<Adapter>>,
     completions: Box<[Completion; POLL_BATCH]>,
@@ -56,11 +56,11 @@ pub(super) struct Rdma {
 }
 
 impl Rdma {
-    pub fn new(Seat { share, news, warden }: Seat) -> Self {
+    pub fn new(Seat { share, news, acceptor }: Seat) -> Self {
         Self {
             pool: Pool::new(share()),
             news,
-            warden,
+            acceptor,
             adapters: Vec::new(),
             completions: Box::new([Completion::default(); POLL_BATCH]),
             batch: Batch::default(),
@@ -83,7 +83,7 @@ impl Rdma {
 
     fn hang_up(&mut self, queue: &mut Queue) {
         if queue.stop_posting() {
-            self.warden.send(Plea::HangUp(queue.token));
+            self.acceptor.send(Plea::HangUp(queue.token));
         }
     }
 
@@ -104,7 +104,7 @@ impl Queues<Rdma> {
             }
             News::Withdrawn { device } => {
                 let receiver = wire.adapters[device].take().expect("it was supplied").into_receiver();
-                wire.warden.send(Plea::Discard(receiver));
+                wire.acceptor.send(Plea::Discard(receiver));
             }
             News::Arrived(arrival) => self.on_arrival(engine, *arrival),
             News::Down(token) => {
@@ -129,14 +129,14 @@ impl Queues<Rdma> {
         let (token, endpoints) = (arrival.token, (arrival.local, arrival.peer));
         let Some(door) = self.door_for(engine, arrival.local, arrival.peer) else {
             drop(arrival);
-            return self.wire.warden.send(Plea::Destroy(token));
+            return self.wire.acceptor.send(Plea::Destroy(token));
         };
         let index = self.wire.free_indices.pop().unwrap_or(self.connections.0.len());
         self.wire.indices.insert(token, index);
         self.wire.adapter(arrival.device).learn(arrival.number, index);
         let queue = Queue::new(arrival, index, &self.wire.pool);
         self.add_connection(index, door, endpoints, queue);
-        self.wire.warden.send(Plea::Accept(token));
+        self.wire.acceptor.send(Plea::Accept(token));
     }
 
     #[inline]
@@ -247,7 +247,7 @@ impl Queues<Rdma> {
     fn tend_queue_pairs(&mut self, has_backlog: bool) {
         let (now, wire, patience) = (self.now, &mut self.wire, if has_backlog { BACKLOG } else { 0 });
         while let Some((_, token)) = wire.cooling.pop_front_if(|(until, _)| *until + patience <= now) {
-            wire.warden.send(Plea::Destroy(token));
+            wire.acceptor.send(Plea::Destroy(token));
         }
         while let Some((_, token)) = wire.unwatched.pop_front_if(|(due, _)| *due <= now) {
             let Some(&index) = wire.indices.get(&token) else { continue };
@@ -327,7 +327,7 @@ impl Wire for Rdma {
                 }
             }
         }
-        // After the completions, which have the cause of a failure that the warden only hears of.
+        // After the completions, which have the cause of a failure that the acceptor only hears of.
         for _ in 0..MAIL_BATCH {
             let Some(news) = lane.wire.news.next() else { break };
             lane.on_news(engine, news);
@@ -412,7 +412,7 @@ impl Wire for Rdma {
     }
 
     fn stop_listening(&mut self) {
-        self.warden.send(Plea::StopListening);
+        self.acceptor.send(Plea::StopListening);
     }
 
     fn counters(&self) -> Counters {

@@ -117,7 +117,7 @@ impl Adapter {
         if !self.unposted.is_null() {
             // SAFETY: the list is of slots that were given back, and each keeps its frames until its completion.
             let posted = unsafe { self.receiver.post(mem::replace(&mut self.unposted, ptr::null())) };
-            // The queue has room for every slot, so only a device that is going refuses, and the warden hears of that.
+            // The queue has room for every slot, so only a device that is going refuses, and the acceptor hears of that.
             posted.unwrap_or(());
         }
     }

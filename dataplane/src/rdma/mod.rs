@@ -1,9 +1,10 @@
 //! The RDMA transport, on the system's rdma-core.
 //!
 //! A core polls one completion queue and fills one shared receive queue for each device, and posts to the queue
-//! pairs of its connections. All that takes a system call is the warden's, on a thread of its own: it listens,
+//! pairs of its connections. All that takes a system call is the acceptor's, on a thread of its own: it listens,
 //! makes and destroys queue pairs, and follows the devices as they go and come.
 
+mod acceptor;
 mod adapter;
 pub(crate) mod dialer;
 mod placement;
@@ -15,17 +16,16 @@ mod system;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
 pub(crate) mod verbs;
-mod warden;
 
 use std::net::SocketAddr;
 
 use shunt_netstack::Share;
 
+pub(crate) use self::acceptor::{Acceptor, AcceptorSeed, FRAMES, Listener};
 pub(crate) use self::adapter::Adapter;
 pub(crate) use self::queue::{Fetched, Queue};
 pub use self::survey::RdmaSurvey;
 use self::verbs::{Limits, Pair, Receiver};
-pub(crate) use self::warden::{FRAMES, Listener, Warden, WardenSeed};
 use crate::mail::{Inbox, Post};
 
 const MAX_DEVICES: usize = 4;
@@ -44,10 +44,10 @@ pub(crate) struct Seat {
     /// Taken late, so that a refused change leaves the region whole.
     pub share: Box<dyn FnOnce() -> Share + Send>,
     pub news: Inbox<News>,
-    pub warden: Post<Plea>,
+    pub acceptor: Post<Plea>,
 }
 
-/// From the warden to a core.
+/// From the acceptor to a core.
 pub(crate) enum News {
     Supplied {
         device: usize,
@@ -65,7 +65,7 @@ pub(crate) enum News {
     Gone(Token),
 }
 
-/// From a core to the warden.
+/// From a core to the acceptor.
 pub(crate) enum Plea {
     Accept(Token),
     /// Answered with [`News::Down`], unless that has been sent.
@@ -74,7 +74,7 @@ pub(crate) enum Plea {
     Destroy(Token),
     Discard(Box<dyn Receiver>),
     StopListening,
-    /// From the warden's owner, who has changed something.
+    /// From the acceptor's owner, who has changed something.
     Look,
 }
 

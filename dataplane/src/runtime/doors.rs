@@ -9,7 +9,7 @@ use shunt_netstack::{Address, Listener, Service, StackConfig};
 
 use crate::config::{Config, PortConfig, XdpConfig};
 use crate::lane::Door;
-use crate::rdma::{self, RdmaSurvey, Warden};
+use crate::rdma::{self, Acceptor, RdmaSurvey};
 use crate::stats::PortStats;
 use crate::{Error, Place};
 
@@ -88,9 +88,9 @@ impl Front<'_> {
     }
 
     /// For RDMA ports, which are served for as long as the result is kept.
-    pub fn listen_with(&self, warden: &Warden) -> Result<Vec<Arc<rdma::Listener>>, Error> {
+    pub fn listen_with(&self, acceptor: &Acceptor) -> Result<Vec<Arc<rdma::Listener>>, Error> {
         let listen = |door: Door| {
-            let listener = warden.listen(door.address, self.config.ports[door.port].dscp);
+            let listener = acceptor.listen(door.address, self.config.ports[door.port].dscp);
             listener.map_err(|error| Error::at(Place::Port(door.port), error))
         };
         self.doors().into_iter().map(listen).collect()

@@ -123,7 +123,10 @@ impl Target {
         draft.keep_disks();
         once_open().map_err(Error::general)?;
         let others: Vec<_> = step::allowed_cpus().into_iter().filter(|cpu| !cpus.contains(cpu)).collect();
-        ports.warden.map(|seed| roster.start_warden(seed, reports.clone(), others.clone())).transpose()?;
+        ports
+            .acceptor
+            .map(|seed| roster.start_acceptor(seed, reports.clone(), others.clone()))
+            .transpose()?;
         draft.begin(&others)?;
         inventory.commit(draft, as_written, served);
         let _keeper = claims.keep(&ports.interfaces, reports.clone(), others.clone())?;

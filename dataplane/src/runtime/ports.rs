@@ -14,7 +14,7 @@ use super::watch::Watched;
 use crate::config::{Config, Interface, Loop, TransportConfig};
 use crate::control::PortEntry;
 use crate::lane::{LANE_FRAMES, LaneSeed};
-use crate::rdma::{self, WardenSeed};
+use crate::rdma::{self, AcceptorSeed};
 use crate::stats::{PortMode, PortStats};
 use crate::{Error, Place};
 
@@ -47,7 +47,7 @@ pub(super) struct Ports {
     /// By lane.
     pub carriers: Vec<Carrier>,
     pub sockets: Vec<Listening>,
-    pub warden: Option<WardenSeed>,
+    pub acceptor: Option<AcceptorSeed>,
 }
 
 impl Plan {
@@ -232,13 +232,13 @@ impl Group {
 
     fn open_rdma(&self, config: &Config, iova: u64, ports: &mut Ports) -> Result<PortStats, Error> {
         let (front, region) = (self.front(config), self.region(ports.lanes.len() * rdma::FRAMES, iova)?);
-        let (warden, seats) =
-            WardenSeed::new(&region, ports.lanes.len()).map_err(|error| self.error(error))?;
+        let (acceptor, seats) =
+            AcceptorSeed::new(&region, ports.lanes.len()).map_err(|error| self.error(error))?;
         for (lanes, seat) in ports.lanes.iter_mut().zip(seats) {
             let doors = front.doors();
             lanes.push(Box::new(move |berth| berth.rdma_lane(seat, doors)));
         }
-        ports.warden = Some(warden);
+        ports.acceptor = Some(acceptor);
         ports.regions.push(region);
         Ok(PortStats { mode: PortMode::Rdma, ..PortStats::default() })
     }

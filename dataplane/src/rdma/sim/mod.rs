@@ -1,4 +1,4 @@
-//! An RDMA network in memory, with one device for the target. It plays the warden too.
+//! An RDMA network in memory, with one device for the target. It plays the acceptor too.
 
 mod device;
 mod link;
@@ -76,10 +76,10 @@ impl Fabric {
         cores: usize,
         frames: usize,
     ) -> (Self, Vec<Seat>) {
-        let (warden, pleas) = mailbox().expect("there are descriptors");
+        let (acceptor, pleas) = mailbox().expect("there are descriptors");
         let seat = |_| {
             let ((post, news), region) = (mailbox().expect("there are descriptors"), Arc::clone(region));
-            (post, Seat { share: Box::new(move || region.share(frames)), news, warden: warden.clone() })
+            (post, Seat { share: Box::new(move || region.share(frames)), news, acceptor: acceptor.clone() })
         };
         let (cores, seats) = (0..cores).map(seat).unzip();
         let fabric = Self(Shared::new(State {

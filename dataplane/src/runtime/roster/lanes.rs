@@ -8,7 +8,7 @@ use shunt_netstack::{Pool, Region};
 use super::{Carrier, Draft, Roster};
 use crate::backend::Opener;
 use crate::lane::{LANE_FRAMES, LaneSeed};
-use crate::rdma::{self, WardenSeed};
+use crate::rdma::{self, AcceptorSeed};
 use crate::runtime::Monitor;
 use crate::runtime::ports::iova_after;
 use crate::stats::{PortMode, PortStats};
@@ -29,9 +29,9 @@ impl Roster {
         let stats = PortStats { mode, hugepages: region.on_hugepages(), ..PortStats::default() };
         draft.carriers.push(Carrier { nics: Vec::new(), stats });
         if mode == PortMode::Rdma {
-            let (warden, seats) = WardenSeed::new(&region, self.cores)?;
+            let (acceptor, seats) = AcceptorSeed::new(&region, self.cores)?;
             // It keeps to the CPUs of the thread that makes the change.
-            draft.warden = Some(warden.start(monitor.0.clone(), Vec::new())?);
+            draft.acceptor = Some(acceptor.start(monitor.0.clone(), Vec::new())?);
             let lane = |seat| -> LaneSeed { Box::new(move |berth| berth.rdma_lane(seat, Vec::new())) };
             return Ok(seats.into_iter().map(lane).collect());
         }

@@ -22,7 +22,7 @@ use crate::control::{PortEntry, PortHandover};
 use crate::lane::{Door, DoorChange};
 use crate::mail::Post;
 use crate::messages::Report;
-use crate::rdma::{Listener, Warden, WardenSeed};
+use crate::rdma::{Acceptor, AcceptorSeed, Listener};
 use crate::stats::{PortMode, PortStats};
 use crate::{Error, Place};
 
@@ -55,7 +55,7 @@ pub(super) struct Roster {
     carriers: Vec<Carrier>,
     sockets: Vec<Listening>,
     listeners: Vec<Arc<Listener>>,
-    warden: Option<Warden>,
+    acceptor: Option<Acceptor>,
     cores: usize,
     regions: Vec<Arc<Region>>,
     /// Those of them that changes have made, each with the kind of its lane.
@@ -75,7 +75,7 @@ pub(super) struct Draft {
     carriers: Vec<Carrier>,
     sockets: Vec<Listening>,
     listeners: Vec<Arc<Listener>>,
-    warden: Option<Warden>,
+    acceptor: Option<Acceptor>,
     vlans: Vec<Vlans>,
     taken: Vec<Taken>,
     to_give_up: Vec<Taken>,
@@ -129,7 +129,7 @@ impl Roster {
             carriers: mem::take(&mut ports.carriers),
             sockets: mem::take(&mut ports.sockets),
             listeners: Vec::new(),
-            warden: None,
+            acceptor: None,
             cores: ports.lanes.len(),
             regions: ports.regions.clone(),
             late_regions: Vec::new(),
@@ -139,16 +139,16 @@ impl Roster {
     }
 
     /// Opens the RDMA ports, which the others' privileges must not be used for.
-    pub fn start_warden(
+    pub fn start_acceptor(
         &mut self,
-        seed: WardenSeed,
+        seed: AcceptorSeed,
         reports: Post<Report>,
         cpus: Vec<usize>,
     ) -> Result<(), Error> {
         let config = &self.seating.config;
         let ports = rdma_ports(config);
-        let warden = seed.start(reports, cpus).map_err(|error| Error::at(Place::Port(ports[0]), error))?;
-        self.listeners = Front { config, ports: &ports }.listen_with(self.warden.insert(warden))?;
+        let acceptor = seed.start(reports, cpus).map_err(|error| Error::at(Place::Port(ports[0]), error))?;
+        self.listeners = Front { config, ports: &ports }.listen_with(self.acceptor.insert(acceptor))?;
         Ok(())
     }
 
@@ -182,7 +182,7 @@ impl Roster {
             carriers: Vec::new(),
             sockets: self.sockets.clone(),
             listeners: Vec::new(),
-            warden: None,
+            acceptor: None,
             vlans: Vec::new(),
             taken: Vec::new(),
             to_give_up: Vec::new(),
@@ -220,8 +220,8 @@ impl Roster {
             let seeds = self.add_lane(mode, &mut draft, opener, monitor);
             handover.lanes.push(seeds.map_err(|error| Error::at(Place::Port(index), error))?);
         }
-        if let Some(warden) = self.warden.as_ref().or(draft.warden.as_ref()) {
-            draft.listeners = Front { config, ports: &rdma_ports(config) }.listen_with(warden)?;
+        if let Some(acceptor) = self.acceptor.as_ref().or(draft.acceptor.as_ref()) {
+            draft.listeners = Front { config, ports: &rdma_ports(config) }.listen_with(acceptor)?;
         }
         let carriers: Vec<_> = self.carriers.iter().chain(&draft.carriers).collect();
         for (port, &Seat { number, lane }) in config.ports.iter().zip(&draft.seating.seats) {
@@ -241,7 +241,7 @@ impl Roster {
         mem::swap(&mut self.seating, &mut draft.seating);
         self.sockets = mem::take(&mut draft.sockets);
         self.listeners = mem::take(&mut draft.listeners);
-        self.warden = self.warden.take().or(draft.warden.take());
+        self.acceptor = self.acceptor.take().or(draft.acceptor.take());
         self.carriers.append(&mut draft.carriers);
         let (known, ports) = (self.admitted.len(), self.seating.config.ports.iter().zip(&self.seating.seats));
         self.admitted.extend(ports.filter_map(|(port, seat)| Some((seat.lane, port.xdp()?.vlan?))));

@@ -53,7 +53,7 @@ struct Shared {
 }
 
 /// It has opened nothing yet.
-pub(crate) struct WardenSeed {
+pub(crate) struct AcceptorSeed {
     region: Arc<Region>,
     cores: Vec<Post<News>>,
     pleas: Post<Plea>,
@@ -61,7 +61,7 @@ pub(crate) struct WardenSeed {
 }
 
 /// Keep it until the cores have stopped.
-pub(crate) struct Warden {
+pub(crate) struct Acceptor {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,
 }
@@ -78,7 +78,7 @@ impl Shared {
     }
 }
 
-impl WardenSeed {
+impl AcceptorSeed {
     /// With a seat for each core. The region has [`FRAMES`] for each.
     pub fn new(region: &Arc<Region>, cores: usize) -> Result<(Self, Vec<Seat>), String> {
         let no_mailbox = |error| format!("cannot make a mailbox: {error}");
@@ -86,7 +86,7 @@ impl WardenSeed {
         let (mut posts, mut seats) = (Vec::new(), Vec::new());
         for _ in 0..cores {
             let ((post, news), region) = (mailbox().map_err(no_mailbox)?, Arc::clone(region));
-            seats.push(Seat { share: Box::new(move || region.share(FRAMES)), news, warden: pleas.clone() });
+            seats.push(Seat { share: Box::new(move || region.share(FRAMES)), news, acceptor: pleas.clone() });
             posts.push(post);
         }
         Ok((Self { region: Arc::clone(region), cores: posts, pleas, inbox }, seats))
@@ -96,7 +96,7 @@ impl WardenSeed {
     ///
     /// The kernel refuses an RDMA descriptor to a thread whose credentials are not the very ones that opened it. So
     /// this comes after privileges have been given up, and only threads that descend from there may use the result.
-    pub fn start(self, reports: Post<Report>, cpus: Vec<usize>) -> Result<Warden, String> {
+    pub fn start(self, reports: Post<Report>, cpus: Vec<usize>) -> Result<Acceptor, String> {
         let Self { region, cores, pleas, inbox } = self;
         let state = State {
             links: BTreeMap::new(),
@@ -118,14 +118,14 @@ impl WardenSeed {
             step::settle_on(&cpus);
             run(&own, &inbox);
         });
-        Ok(Warden {
+        Ok(Acceptor {
             shared,
             thread: Some(thread.map_err(|error| format!("cannot start a thread: {error}"))?),
         })
     }
 }
 
-impl Warden {
+impl Acceptor {
     pub fn listen(&self, address: SocketAddr, dscp: u8) -> Result<Arc<Listener>, String> {
         self.shared.lock().watch(address, dscp)?;
         self.shared.pleas.send(Plea::Look);
@@ -133,7 +133,7 @@ impl Warden {
     }
 }
 
-impl Drop for Warden {
+impl Drop for Acceptor {
     fn drop(&mut self) {
         self.shared.is_dismissed.store(true, Ordering::Release);
         self.shared.pleas.send(Plea::Look);
