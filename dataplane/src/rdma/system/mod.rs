@@ -1,17 +1,22 @@
 //! libibverbs and librdmacm, loaded when they are first needed, behind types that free what they make.
+//! Each keeps alive what it was made from.
 
 #![allow(unsafe_code)]
 
 mod abi;
 mod cm;
 mod device;
+mod pair;
+mod queues;
 
 use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
 pub(super) use self::cm::{Channel, Event, EventKind, Id, Parameters};
-pub(super) use self::device::{Alarm, Device, Domain, PairShape, QueuePair, Queues};
+pub(super) use self::device::{Alarm, Device, Domain};
+pub(super) use self::pair::{PairShape, QueuePair};
+pub(super) use self::queues::Queues;
 
 /// For a call that returns null and sets `errno`.
 fn made<T>(pointer: *mut T) -> io::Result<NonNull<T>> {

@@ -1,12 +1,14 @@
 //! NVMe/RDMA: completions become commands, and answers become work requests.
 
+mod pairs;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::os::fd::BorrowedFd;
 
 use shunt_fabric::tcp::Fatal;
 use shunt_fabric::{Tag, Transfer, Transport};
-use shunt_netstack::{Buf, Counters, FRAME_SIZE, MILLISECOND, Nanos, Pool, ReadLayout, SECOND};
+use shunt_netstack::{Buf, Counters, FRAME_SIZE, Nanos, Pool, ReadLayout};
 use shunt_nvme_spec::{Command, Status};
 
 use super::wire::{Protocol, Wire};
@@ -16,22 +18,11 @@ use crate::engine::Engine;
 use crate::mail::{Inbox, Post};
 use crate::messages::Offence;
 use crate::rdma::verbs::{Batch, Completion, Failure};
-use crate::rdma::{self, Adapter, Arrival, Fetched, News, Plea, Queue, Seat, Token};
+use crate::rdma::{self, Adapter, Fetched, News, Plea, Queue, Seat, Token};
 
 /// The most completions that a step takes from one device.
 const POLL_BATCH: usize = 64;
 const MAIL_BATCH: usize = 16;
-/// How long a closing queue may take to send its last answers, and how long those that ask for no completion get.
-const LINGER: Nanos = 2 * SECOND;
-const LAST_WORDS: Nanos = 50 * MILLISECOND;
-/// Between a queue pair's failure and its end, for the device to give back the receives that it had taken.
-const COOLING: Nanos = 50 * MILLISECOND;
-/// How much longer that may take while the completion queues are never empty.
-const BACKLOG: Nanos = SECOND;
-/// How often those times are looked at.
-const LOOK: Nanos = 10 * MILLISECOND;
-/// How often a host that has turned its keep-alive timer off is probed, as nothing else would show its end.
-const PROBING: Nanos = 15 * SECOND;
 
 pub(super) struct Rdma {
     pool: Pool,
@@ -94,51 +85,6 @@ impl Rdma {
 }
 
 impl Queues<Rdma> {
-    #[cold]
-    fn on_news(&mut self, engine: &mut Engine, news: News) {
-        let wire = &mut self.wire;
-        match news {
-            News::Supplied { device, receiver } => {
-                wire.adapters.resize_with(wire.adapters.len().max(device + 1), || None);
-                wire.adapters[device] = Some(Adapter::new(receiver, &wire.pool));
-            }
-            News::Withdrawn { device } => {
-                let receiver = wire.adapters[device].take().expect("it was supplied").into_receiver();
-                wire.acceptor.send(Plea::Discard(receiver));
-            }
-            News::Arrived(arrival) => self.on_arrival(engine, *arrival),
-            News::Down(token) => {
-                wire.cooling.push_back((self.now + COOLING, token));
-                wire.next_look = wire.next_look.min(self.now + COOLING);
-                if let Some(&index) = wire.indices.get(&token) {
-                    self.connections.get(index).protocol.stop_posting();
-                    self.close(engine, index);
-                }
-            }
-            News::Gone(token) => {
-                let Some(index) = wire.indices.remove(&token) else { return };
-                let queue = &mut self.connections.get(index).protocol;
-                wire.adapter(queue.device).forget(queue.number);
-                queue.let_go();
-                self.disconnect(engine, index);
-            }
-        }
-    }
-
-    fn on_arrival(&mut self, engine: &mut Engine, arrival: Arrival) {
-        let (token, endpoints) = (arrival.token, (arrival.local, arrival.peer));
-        let Some(door) = self.door_for(engine, arrival.local, arrival.peer) else {
-            drop(arrival);
-            return self.wire.acceptor.send(Plea::Destroy(token));
-        };
-        let index = self.wire.free_indices.pop().unwrap_or(self.connections.0.len());
-        self.wire.indices.insert(token, index);
-        self.wire.adapter(arrival.device).learn(arrival.number, index);
-        let queue = Queue::new(arrival, index, &self.wire.pool);
-        self.add_connection(index, door, endpoints, queue);
-        self.wire.acceptor.send(Plea::Accept(token));
-    }
-
     #[inline]
     fn on_received(&mut self, engine: &mut Engine, device: usize, slot: usize, completion: Completion) {
         let found = self.wire.adapter(device).connection_of(completion.pair);
@@ -171,8 +117,7 @@ impl Queues<Rdma> {
         if matches!(connection.role, Role::Unbound { .. })
             && connection.protocol.is_first_without_keep_alive(tag)
         {
-            self.wire.unwatched.push_back((self.now + PROBING, connection.protocol.token));
-            self.wire.next_look = self.wire.next_look.min(self.now + PROBING);
+            self.wire.start_probing(self.now, connection.protocol.token);
         }
         if matches!(connection.role, Role::Io) || self.screen(engine, index, tag) {
             self.on_io_command(engine, index, tag);
@@ -229,48 +174,6 @@ impl Queues<Rdma> {
         if let Some(id) = arrived {
             self.on_data_complete(engine, id, true);
         }
-    }
-
-    #[cold]
-    fn on_failure(&mut self, engine: &mut Engine, index: usize, failure: Failure) {
-        let connection = self.connections.get(index);
-        self.wire.hang_up(&mut connection.protocol);
-        match failure {
-            _ if connection.role == Role::Closing || failure == Failure::FLUSHED => self.close(engine, index),
-            _ if failure.is_silence() => self.expel(engine, index, Offence::Silence),
-            _ => self.expel(engine, index, Offence::Rdma(failure)),
-        }
-    }
-
-    /// A device drops the completions that a destroyed queue pair has left, and their receives would be lost.
-    #[cold]
-    fn tend_queue_pairs(&mut self, has_backlog: bool) {
-        let (now, wire, patience) = (self.now, &mut self.wire, if has_backlog { BACKLOG } else { 0 });
-        while let Some((_, token)) = wire.cooling.pop_front_if(|(until, _)| *until + patience <= now) {
-            wire.acceptor.send(Plea::Destroy(token));
-        }
-        while let Some((_, token)) = wire.unwatched.pop_front_if(|(due, _)| *due <= now) {
-            let Some(&index) = wire.indices.get(&token) else { continue };
-            let queue = &mut self.connections.get(index).protocol;
-            queue.owes_probe = true;
-            wire.list(queue);
-            wire.unwatched.push_back((now + PROBING, token));
-        }
-        let mut finishing = mem::take(&mut wire.finishing);
-        finishing.retain(|(since, token)| {
-            let Some(&index) = wire.indices.get(token) else { return false };
-            let queue = &mut self.connections.get(index).protocol;
-            let patience = if queue.has_answers() { LINGER } else { LAST_WORDS };
-            let goes_on = !queue.is_settled() && now < since + patience;
-            if !goes_on {
-                wire.hang_up(queue);
-            }
-            goes_on
-        });
-        let next_probe = wire.unwatched.front().map_or(Nanos::MAX, |(due, _)| *due);
-        wire.next_look =
-            if finishing.is_empty() && wire.cooling.is_empty() { next_probe } else { now + LOOK };
-        wire.finishing = finishing;
     }
 }
 
