@@ -272,10 +272,8 @@ impl Queue {
             return Ok(());
         }
         if mem::take(&mut self.owes_probe) && self.in_flight < self.limits.depth {
-            // A WRITE of nothing needs no key, and fails only if the host's device does not answer.
             self.count_request();
-            let request = batch.push(self.request_id(), Opcode::Write, std::iter::empty());
-            (request.remote_address, request.remote_key) = (0, 0);
+            batch.push_probe(self.request_id());
             self.mark(batch, Then::Nothing);
         }
         if !self.staged.is_empty() && !self.is_staging && self.may_read() {

@@ -164,6 +164,14 @@ impl Batch {
         request
     }
 
+    /// A WRITE of nothing, which needs no key, and fails only if the peer's device does not answer.
+    pub fn push_probe(&mut self, id: u64) {
+        // The providers of Intel and Chelsio read a request's first piece even if it has none.
+        static NOTHING: Piece = Piece { address: 0, len: 0, key: 0 };
+        let request = self.push(id, Opcode::Write, std::iter::empty());
+        (request.pieces, request.remote_address, request.remote_key) = (&raw const NOTHING, 0, 0);
+    }
+
     #[inline]
     pub fn last(&mut self) -> Option<&mut SendRequest> {
         self.requests[..self.len].last_mut()

@@ -145,6 +145,9 @@ impl Pair for Shared<Outlet> {
             let &SendRequest { id, opcode, flags, remote_address, remote_key, .. } = request;
             // SAFETY: as above.
             let pieces = unsafe { std::slice::from_raw_parts(request.pieces, request.count as usize) };
+            // SAFETY: some providers read the first piece in any case, so the caller gives one.
+            let first = unsafe { *request.pieces };
+            assert!(request.count > 0 || first.len == 0, "a stale piece would be sent");
             pieces.iter().for_each(|&piece| outlet.pieces.push_back(piece));
             let is_signalled = flags & SendRequest::SIGNALLED != 0;
             outlet.work.push_back(Work {
