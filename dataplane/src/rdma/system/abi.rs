@@ -42,7 +42,9 @@ pub type Post<T> = unsafe extern "C" fn(*mut Opaque, *const T, *mut *const T) ->
 pub struct DeviceAttributes {
     identity: [u64; 10],
     pub max_mr_size: u64,
-    vendor: [u32; 6],
+    page_sizes: u64,
+    pub vendor: u32,
+    before_requests: [u32; 3],
     pub max_qp_wr: c_int,
     pub flags: u32,
     pub max_sge: c_int,
@@ -285,7 +287,8 @@ mod tests {
                 post_send: "ops.post_send", post_recv: "ops.post_recv", async_fd: "async_fd"
             }
             DeviceAttributes = "ibv_device_attr" {
-                max_mr_size: "max_mr_size", max_qp_wr: "max_qp_wr", flags: "device_cap_flags", max_sge: "max_sge",
+                max_mr_size: "max_mr_size", vendor: "vendor_id", max_qp_wr: "max_qp_wr",
+                flags: "device_cap_flags", max_sge: "max_sge",
                 max_sge_rd: "max_sge_rd", max_cqe: "max_cqe", max_qp_rd_atom: "max_qp_rd_atom",
                 max_qp_init_rd_atom: "max_qp_init_rd_atom", max_srq: "max_srq", max_srq_wr: "max_srq_wr",
                 max_srq_sge: "max_srq_sge"

@@ -8,6 +8,15 @@ use super::abi::{self, functions};
 use super::{Id, Queues, done};
 use crate::rdma::verbs::{Limits, MAX_PIECES, Pair, SendRequest};
 
+/// The vendors whose providers can send with invalidation: Mellanox, Intel, Chelsio, QLogic, Huawei and soft-RoCE.
+const INVALIDATING_VENDORS: [u32; 6] = [0x02c9, 0x8086, 0x1425, 0x1077, 0x19e5, 0xff_ffff];
+
+/// The flag speaks only for the kernel's driver: Broadcom's has it, and its provider posts an invalid opcode. A host
+/// that gets a plain response invalidates its key itself.
+fn can_invalidate(vendor: u32, flags: u32) -> bool {
+    flags & abi::MEM_MGT_EXTENSIONS != 0 && INVALIDATING_VENDORS.contains(&vendor)
+}
+
 /// What a queue pair is made for.
 pub(in crate::rdma) struct PairShape {
     /// Its alarms have it.
@@ -68,7 +77,7 @@ impl QueuePair {
             },
             write_pieces: pieces,
             inline,
-            can_invalidate: device.flags & abi::MEM_MGT_EXTENSIONS != 0,
+            can_invalidate: can_invalidate(device.vendor, device.flags),
         };
         Ok(Arc::new(Self { id: Arc::clone(id), limits, queues: Arc::clone(queues) }))
     }
@@ -123,5 +132,18 @@ impl Pair for Sender {
     unsafe fn post(&mut self, first: *const SendRequest) -> io::Result<()> {
         // SAFETY: the queue pair is alive, and the caller answers for the rest.
         done(unsafe { (self.post)(ptr::with_exposed_provenance_mut(self.qp), first, &mut ptr::null()) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_response_invalidates_only_where_the_driver_and_the_provider_both_can() {
+        let (mellanox, broadcom) = (0x02c9, 0x14e4);
+        assert!(can_invalidate(mellanox, abi::MEM_MGT_EXTENSIONS));
+        assert!(!can_invalidate(mellanox, !abi::MEM_MGT_EXTENSIONS));
+        assert!(!can_invalidate(broadcom, abi::MEM_MGT_EXTENSIONS));
     }
 }
