@@ -61,6 +61,8 @@ pub(crate) enum News {
     Arrived(Box<Arrival>),
     /// The queue pair has failed, and its work is being flushed. Answered with [`Plea::Destroy`].
     Down(Token),
+    /// After that, each receive that it took has its completion. Some devices never say so, and some say it twice.
+    Flushed(Token),
     /// It has been destroyed, so the device has let go of its frames.
     Gone(Token),
 }

@@ -267,6 +267,23 @@ fn it_serves_again_when_its_device_returns() {
 }
 
 #[test]
+fn a_failed_queue_pair_stays_until_the_device_has_flushed_it_or_has_had_long_enough() {
+    for (tells, wait) in [(true, 100 * MILLISECOND), (false, 2 * SECOND)] {
+        let mut world = ram();
+        let mut net = world.carrier(9, sim::port_address(RDMA));
+        let connection = net.open(world.now, Request { qid: 0, size: 32, controller: 0 }).unwrap();
+        pass(&mut world, 100 * MILLISECOND);
+        world.fabric().set_tells_of_flushes(false);
+        net.close(connection);
+        pass(&mut world, SECOND);
+        assert_eq!(world.fabric().queue_pairs(), 1);
+        world.fabric().set_tells_of_flushes(tells);
+        pass(&mut world, wait);
+        assert_eq!(world.fabric().queue_pairs(), 0);
+    }
+}
+
+#[test]
 fn a_target_that_stops_closes_its_queue_pairs() {
     let mut world = ram();
     let mut host = connect(&mut world, RDMA, 9);

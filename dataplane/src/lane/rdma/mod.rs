@@ -41,7 +41,7 @@ pub(super) struct Rdma {
     finishing: Vec<(Nanos, Token)>,
     next_look: Nanos,
     /// Those that have failed, and when each may be destroyed.
-    cooling: VecDeque<(Nanos, Token)>,
+    cooling: BTreeMap<Token, Nanos>,
     /// The admin queues of such hosts, and when each is next probed.
     unwatched: VecDeque<(Nanos, Token)>,
 }
@@ -60,7 +60,7 @@ impl Rdma {
             free_indices: Vec::new(),
             finishing: Vec::new(),
             next_look: Nanos::MAX,
-            cooling: VecDeque::new(),
+            cooling: BTreeMap::new(),
             unwatched: VecDeque::new(),
         }
     }

@@ -14,7 +14,9 @@ use crate::rdma::{Adapter, Arrival, News, Plea, Queue, Token};
 /// How long a closing queue may take to send its last answers, and how long those that ask for no completion get.
 const LINGER: Nanos = 2 * SECOND;
 const LAST_WORDS: Nanos = 50 * MILLISECOND;
-/// Between a queue pair's failure and its end, for the device to give back the receives that it had taken.
+/// How long a device gets to say that it has flushed a queue pair. Those of iWARP need not.
+const FLUSHING: Nanos = 2 * SECOND;
+/// From that word to the queue pair's end, for the last completions to be polled.
 const COOLING: Nanos = 50 * MILLISECOND;
 /// How much longer that may take while the completion queues are never empty.
 const BACKLOG: Nanos = SECOND;
@@ -46,12 +48,15 @@ impl Queues<Rdma> {
             }
             News::Arrived(arrival) => self.on_arrival(engine, *arrival),
             News::Down(token) => {
-                wire.cooling.push_back((self.now + COOLING, token));
+                wire.cooling.insert(token, self.now + FLUSHING);
                 wire.next_look = wire.next_look.min(self.now + COOLING);
                 if let Some(&index) = wire.indices.get(&token) {
                     self.connections.get(index).protocol.stop_posting();
                     self.close(engine, index);
                 }
+            }
+            News::Flushed(token) => {
+                wire.cooling.entry(token).and_modify(|until| *until = (*until).min(self.now + COOLING));
             }
             News::Gone(token) => {
                 let Some(index) = wire.indices.remove(&token) else { return };
@@ -92,7 +97,7 @@ impl Queues<Rdma> {
     #[cold]
     pub(super) fn tend_queue_pairs(&mut self, has_backlog: bool) {
         let (now, wire, patience) = (self.now, &mut self.wire, if has_backlog { BACKLOG } else { 0 });
-        while let Some((_, token)) = wire.cooling.pop_front_if(|(until, _)| *until + patience <= now) {
+        for (token, _) in wire.cooling.extract_if(.., |_, until| *until + patience <= now) {
             wire.acceptor.send(Plea::Destroy(token));
         }
         while let Some((_, token)) = wire.unwatched.pop_front_if(|(due, _)| *due <= now) {

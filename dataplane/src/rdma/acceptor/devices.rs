@@ -131,7 +131,8 @@ impl State {
         self.watches.values_mut().for_each(|watch| _ = watch.listening.take_if(|it| it.device == device));
         let tokens =
             self.links.iter().filter(|(_, link)| link.claim.device == device).map(|(&token, _)| token);
-        Vec::from_iter(tokens).into_iter().for_each(|token| self.hang_up(token));
+        // Its receive queues go with it, so no flush is worth waiting for.
+        Vec::from_iter(tokens).into_iter().for_each(|token| self.on_flushed(token));
         self.withdraw_unused();
     }
 
@@ -158,6 +159,7 @@ impl State {
                 is_busy = true;
                 match alarm {
                     Alarm::Pair(token) => self.hang_up(token),
+                    Alarm::Flushed(token) => self.on_flushed(token),
                     Alarm::Fatal => self.lose(device),
                     Alarm::Other => {}
                 }

@@ -96,6 +96,13 @@ impl State {
         }
     }
 
+    pub(super) fn on_flushed(&mut self, token: Token) {
+        self.hang_up(token);
+        if let Some(link) = self.links.get(&token) {
+            self.cores[link.claim.core].send(News::Flushed(token));
+        }
+    }
+
     /// The core has let go of the queue pair, so this is the last reference.
     pub(super) fn destroy(&mut self, token: Token) {
         let Some(Link { claim, pair, request, .. }) = self.links.remove(&token) else { return };

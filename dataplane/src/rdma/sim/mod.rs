@@ -45,6 +45,7 @@ struct Call {
     /// Until it has been accepted.
     line: Option<Line>,
     is_down: bool,
+    is_flushed: bool,
 }
 
 #[derive(Default)]
@@ -61,6 +62,7 @@ struct State {
     inlets: Vec<Shared<Inlet>>,
     is_listening: bool,
     is_unplugged: bool,
+    tells_of_flushes: bool,
     calls: BTreeMap<Token, Call>,
     last_token: Token,
     machines: BTreeMap<usize, Machine>,
@@ -89,6 +91,7 @@ impl Fabric {
             inlets: Vec::new(),
             is_listening: true,
             is_unplugged: false,
+            tells_of_flushes: true,
             calls: BTreeMap::new(),
             last_token: 0,
             machines: BTreeMap::new(),
@@ -120,6 +123,11 @@ impl Fabric {
         state.calls.values_mut().for_each(|call| call.link.has_failed |= is_unplugged);
     }
 
+    /// Whether the target's device says that it has flushed a queue pair.
+    pub fn set_tells_of_flushes(&self, tells: bool) {
+        self.0.lock().tells_of_flushes = tells;
+    }
+
     /// Those of the target that have not been destroyed.
     pub fn queue_pairs(&self) -> usize {
         self.0.lock().calls.len()
@@ -136,6 +144,10 @@ impl Fabric {
                 machine
                     .news
                     .extend(call.connection.take().map(|connection| (connection, Err(Error::Closed))));
+                is_busy = true;
+            }
+            if call.is_down && state.tells_of_flushes && !std::mem::replace(&mut call.is_flushed, true) {
+                state.cores[call.core].send(News::Flushed(token));
                 is_busy = true;
             }
         }
@@ -226,7 +238,9 @@ impl Dialer for SimDialer {
         state.cores[core].send(News::Arrived(Box::new(arrival)));
         let link = Link { target, host, number, region: Arc::clone(&self.region), has_failed: false };
         let (machine, connection) = (self.machine, Some(connection));
-        state.calls.insert(token, Call { link, core, machine, connection, line: Some(line), is_down: false });
+        let call =
+            Call { link, core, machine, connection, line: Some(line), is_down: false, is_flushed: false };
+        state.calls.insert(token, call);
         Ok(())
     }
 

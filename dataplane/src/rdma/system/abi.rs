@@ -182,6 +182,8 @@ pub const STATE_ERROR: u32 = 6;
 pub const PORT_SPACE_TCP: c_int = 0x106;
 /// Of a queue pair: fatal, a bad request, and a bad access.
 pub const PAIR_EVENTS: [u32; 3] = [1, 2, 3];
+/// A queue pair that has failed will take no more from its shared receive queue.
+pub const LAST_RECEIVE_EVENT: u32 = 16;
 /// A completion queue has failed, the device, or a shared receive queue.
 pub const DEVICE_EVENTS: [u32; 3] = [0, 8, 14];
 
@@ -348,6 +350,7 @@ mod tests {
             ("IBV_EVENT_QP_FATAL", PAIR_EVENTS[0]),
             ("IBV_EVENT_QP_REQ_ERR", PAIR_EVENTS[1]),
             ("IBV_EVENT_QP_ACCESS_ERR", PAIR_EVENTS[2]),
+            ("IBV_EVENT_QP_LAST_WQE_REACHED", LAST_RECEIVE_EVENT),
             ("IBV_EVENT_CQ_ERR", DEVICE_EVENTS[0]),
             ("IBV_EVENT_DEVICE_FATAL", DEVICE_EVENTS[1]),
             ("IBV_EVENT_SRQ_ERR", DEVICE_EVENTS[2]),

@@ -27,6 +27,8 @@ pub(in crate::rdma) struct Port {
 pub(in crate::rdma) enum Alarm {
     /// The queue pair with this token has failed.
     Pair(u64),
+    /// It has failed, and each receive that it took has its completion.
+    Flushed(u64),
     Fatal,
     Other,
 }
@@ -136,6 +138,7 @@ impl Domain {
             done((functions().ibv_get_async_event)(self.device.0.as_ptr(), &raw mut event)).ok()?;
             let alarm = match event.kind {
                 kind if abi::PAIR_EVENTS.contains(&kind) => Alarm::Pair((*event.element).own_context),
+                abi::LAST_RECEIVE_EVENT => Alarm::Flushed((*event.element).own_context),
                 kind if abi::DEVICE_EVENTS.contains(&kind) => Alarm::Fatal,
                 _ => Alarm::Other,
             };
