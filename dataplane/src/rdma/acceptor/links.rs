@@ -60,8 +60,15 @@ impl State {
             inline: size_of::<Completion>() as u32,
             peer_reads,
         };
-        let pair = QueuePair::new(id, &opened.queues[claim.core], &shape);
-        let pair = pair.inspect_err(|_| self.placement.release(claim)).ok()?;
+        let pair = match QueuePair::new(id, &opened.queues[claim.core], &shape) {
+            Ok(pair) => pair,
+            Err(error) => {
+                self.placement.release(claim);
+                self.refusal =
+                    Some(format!("cannot make a queue pair on {}: {error}", opened.domain.device.name()));
+                return None;
+            }
+        };
         let arrival = Arrival {
             token,
             device,

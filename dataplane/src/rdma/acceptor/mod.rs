@@ -43,6 +43,8 @@ struct State {
     reports: Post<Report>,
     /// What the statistics were last told.
     told: BTreeMap<IpAddr, Option<RdmaStats>>,
+    /// Why a device last made no queue pair. It is logged once a round, as hosts keep trying.
+    refusal: Option<String>,
     is_stopping: bool,
 }
 
@@ -109,6 +111,7 @@ impl AcceptorSeed {
             last_token: 0,
             reports,
             told: BTreeMap::new(),
+            refusal: None,
             is_stopping: false,
         };
         let shared =
@@ -167,6 +170,9 @@ fn run(shared: &Shared, inbox: &Inbox<Plea>) {
         }
         if step::now() >= next_round {
             state.look_around();
+            if let Some(refusal) = state.refusal.take() {
+                tracing::warn!("{refusal}; is enough memory allowed to be locked?");
+            }
             next_round = step::now() + ROUND;
         }
         if is_busy || !inbox.doze() {

@@ -112,7 +112,11 @@ impl Domain {
         };
         let mr = made(mr).map_err(|error| {
             let action = format!("register {} MiB with", region.size() >> 20);
-            failed(&action, error) + "; raise the limit on locked memory, as with `ulimit -l unlimited`"
+            let advice = match domain.attributes.max_mr_size {
+                most if most < region.size() as u64 => format!("it takes at most {} MiB", most >> 20),
+                _ => "raise the limit on locked memory, as with `ulimit -l unlimited`".into(),
+            };
+            format!("{}; {advice}", failed(&action, error))
         })?;
         domain.mr = Some(mr);
         Ok(Arc::new(domain))
