@@ -1,9 +1,13 @@
 //! Private data and capsules, as the RDMA transport's specification lays them out.
 
+use proptest::collection::vec;
+use proptest::prelude::*;
 use shunt_fabric::Transfer;
 use shunt_fabric::rdma::{Keyed, Reject, Request, TargetQueue};
 use shunt_nvme_spec::{Command, SglDescriptor, Status, opcode};
 use zerocopy::{FromBytes, IntoBytes};
+
+use crate::{le16, seeded};
 
 fn private_data(fields: [u16; 5]) -> Vec<u8> {
     [fields.map(u16::to_le_bytes).as_flattened(), &[0; 46]].concat()
@@ -29,6 +33,52 @@ fn a_request_is_read_or_rejected_with_the_status_for_its_fault() {
         assert_eq!(Reject::from_wire(&[&reject.to_wire()[..], &[0; 100]].concat()), Some(reject));
     }
     assert_eq!(Reject::from_wire(&[0; 148]), None);
+}
+
+/// Mostly at the edges of what is taken, and with any padding, or cut short.
+fn any_private_data() -> impl Strategy<Value = Vec<u8>> {
+    let format = prop_oneof![9 => Just(0), 1 => any::<u16>()];
+    let number = || prop_oneof![0..3u16, 126..131u16, 0..128u16, Just(u16::MAX), any::<u16>()];
+    let len = prop_oneof![1 => 0..32usize, 2 => Just(32usize), 2 => 32..256usize];
+    (format, [number(), number(), number(), number()], vec(any::<u8>(), 246), len).prop_map(
+        |(format, [qid, receive_size, last_entry, controller], rest, len)| {
+            let fields = private_data([format, qid, receive_size, last_entry, controller]);
+            [&fields[..10], &rest].concat()[..len].into()
+        },
+    )
+}
+
+proptest! {
+    #![proptest_config(seeded(2000))]
+
+    #[test]
+    fn any_private_data_is_read_or_has_the_fault_that_it_is_rejected_for(
+        data in any_private_data(),
+        reads in prop_oneof![0..2u8, any::<u8>()],
+    ) {
+        let outcome = Request::parse(&data, reads);
+        if data.len() < 32 {
+            prop_assert_eq!(outcome, Err(Reject::Length));
+            return Ok(());
+        }
+        let [format, qid, receive_size, last_entry, controller] = [0, 2, 4, 6, 8].map(|at| le16(&data, at));
+        let faults = [
+            (2, format != 0),
+            (3, qid > 128),
+            (4, !(1..=127).contains(&last_entry)),
+            (5, receive_size < last_entry),
+            (7, reads == 0),
+        ];
+        match outcome {
+            Err(reject) => prop_assert!(faults.contains(&(le16(&reject.to_wire(), 2), true)), "{}", reject),
+            Ok(request) => {
+                prop_assert!(faults.iter().all(|(_, has)| !has));
+                prop_assert_eq!(request, Request { qid, size: last_entry + 1, controller });
+                prop_assert_eq!(Request::parse(&request.to_wire(), reads), Ok(request));
+                prop_assert_eq!(le16(&request.acceptance(), 2), last_entry + 1);
+            }
+        }
+    }
 }
 
 #[test]
