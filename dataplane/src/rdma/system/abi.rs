@@ -42,7 +42,9 @@ pub type Post<T> = unsafe extern "C" fn(*mut Opaque, *const T, *mut *const T) ->
 pub struct DeviceAttributes {
     identity: [u64; 10],
     pub max_mr_size: u64,
-    vendor: [u32; 6],
+    page_sizes: u64,
+    pub vendor: u32,
+    before_requests: [u32; 3],
     pub max_qp_wr: c_int,
     pub flags: u32,
     pub max_sge: c_int,
@@ -180,6 +182,8 @@ pub const STATE_ERROR: u32 = 6;
 pub const PORT_SPACE_TCP: c_int = 0x106;
 /// Of a queue pair: fatal, a bad request, and a bad access.
 pub const PAIR_EVENTS: [u32; 3] = [1, 2, 3];
+/// A queue pair that has failed will take no more from its shared receive queue.
+pub const LAST_RECEIVE_EVENT: u32 = 16;
 /// A completion queue has failed, the device, or a shared receive queue.
 pub const DEVICE_EVENTS: [u32; 3] = [0, 8, 14];
 
@@ -285,7 +289,8 @@ mod tests {
                 post_send: "ops.post_send", post_recv: "ops.post_recv", async_fd: "async_fd"
             }
             DeviceAttributes = "ibv_device_attr" {
-                max_mr_size: "max_mr_size", max_qp_wr: "max_qp_wr", flags: "device_cap_flags", max_sge: "max_sge",
+                max_mr_size: "max_mr_size", vendor: "vendor_id", max_qp_wr: "max_qp_wr",
+                flags: "device_cap_flags", max_sge: "max_sge",
                 max_sge_rd: "max_sge_rd", max_cqe: "max_cqe", max_qp_rd_atom: "max_qp_rd_atom",
                 max_qp_init_rd_atom: "max_qp_init_rd_atom", max_srq: "max_srq", max_srq_wr: "max_srq_wr",
                 max_srq_sge: "max_srq_sge"
@@ -345,6 +350,7 @@ mod tests {
             ("IBV_EVENT_QP_FATAL", PAIR_EVENTS[0]),
             ("IBV_EVENT_QP_REQ_ERR", PAIR_EVENTS[1]),
             ("IBV_EVENT_QP_ACCESS_ERR", PAIR_EVENTS[2]),
+            ("IBV_EVENT_QP_LAST_WQE_REACHED", LAST_RECEIVE_EVENT),
             ("IBV_EVENT_CQ_ERR", DEVICE_EVENTS[0]),
             ("IBV_EVENT_DEVICE_FATAL", DEVICE_EVENTS[1]),
             ("IBV_EVENT_SRQ_ERR", DEVICE_EVENTS[2]),

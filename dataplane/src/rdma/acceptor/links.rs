@@ -60,8 +60,15 @@ impl State {
             inline: size_of::<Completion>() as u32,
             peer_reads,
         };
-        let pair = QueuePair::new(id, &opened.queues[claim.core], &shape);
-        let pair = pair.inspect_err(|_| self.placement.release(claim)).ok()?;
+        let pair = match QueuePair::new(id, &opened.queues[claim.core], &shape) {
+            Ok(pair) => pair,
+            Err(error) => {
+                self.placement.release(claim);
+                self.refusal =
+                    Some(format!("cannot make a queue pair on {}: {error}", opened.domain.device.name()));
+                return None;
+            }
+        };
         let arrival = Arrival {
             token,
             device,
@@ -93,6 +100,13 @@ impl State {
             link.is_down = true;
             link.pair.hang_up();
             self.cores[link.claim.core].send(News::Down(token));
+        }
+    }
+
+    pub(super) fn on_flushed(&mut self, token: Token) {
+        self.hang_up(token);
+        if let Some(link) = self.links.get(&token) {
+            self.cores[link.claim.core].send(News::Flushed(token));
         }
     }
 
