@@ -6,7 +6,7 @@ use shunt_fabric::target::{self, Namespace, Subsystem};
 
 use crate::backend::{DeviceInfo, identify, pmem, stored_size};
 use crate::config::{
-    AnaConfig, AnaState, BackendConfig, Config, NamespaceConfig, ReferralConfig, SubsystemConfig,
+    AnaConfig, AnaState, BackendConfig, Config, NamespaceConfig, PortConfig, ReferralConfig, SubsystemConfig,
 };
 use crate::control::PortEntry;
 use crate::state::{Entry, State, StateError};
@@ -142,17 +142,7 @@ impl Offer {
             });
         }
         let fabric = target::Config {
-            ports: ports
-                .iter()
-                .zip(&config.ports)
-                .map(|(entry, port)| (entry.number, (port.address, port.port).into()))
-                .collect(),
-            tls_ports: (ports.iter().zip(&config.ports))
-                .filter_map(|(entry, port)| port.tls.then_some(entry.number))
-                .collect(),
-            rdma_ports: (ports.iter().zip(&config.ports))
-                .filter_map(|(entry, port)| port.is_rdma().then_some(entry.number))
-                .collect(),
+            ports: ports.iter().map(|entry| entry.number).zip(config.ports.iter().map(port)).collect(),
             subsystems,
             referrals: config.referrals.iter().map(referral).collect(),
             first_controller_id: state.controller_cursor(),
@@ -233,8 +223,17 @@ fn ana(&AnaConfig { group, state, .. }: &AnaConfig, port: usize) -> target::Ana 
     target::Ana { group, port, state }
 }
 
+fn port(port: &PortConfig) -> target::Port {
+    target::Port {
+        address: (port.address, port.port).into(),
+        owns_address: port.xdp().is_some(),
+        transport: port.host_transport().into(),
+        tls: port.tls,
+    }
+}
+
 fn referral(&ReferralConfig { transport, address, ref nqn, tls }: &ReferralConfig) -> target::Referral {
-    target::Referral { transport, address, nqn: nqn.clone(), tls }
+    target::Referral { transport: transport.into(), address, nqn: nqn.clone(), tls }
 }
 
 /// `position` finds an entry among the subsystem's namespaces.

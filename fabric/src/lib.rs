@@ -20,6 +20,7 @@ pub mod io;
 pub mod keys;
 pub mod limits;
 mod nqn;
+mod profile;
 pub mod rdma;
 pub mod target;
 pub mod tcp;
@@ -28,3 +29,4 @@ mod view;
 
 pub use capsule::{Tag, Transfer, Transport, direction};
 pub use nqn::{Nqn, NqnError};
+pub use profile::Profile;

@@ -60,7 +60,7 @@ impl<W: Wire> Queues<W> {
         (local, peer): (SocketAddr, SocketAddr),
         protocol: W::Protocol,
     ) {
-        let origin = Origin { port, local, peer: peer.ip(), discovery_only, transport: W::TRANSPORT };
+        let origin = Origin { port, local, peer: peer.ip(), discovery_only, transport: W::TRANSPORT.into() };
         let (until, account) = (self.now + CONNECT_TIMEOUT, Account::at(self.peers.add(peer.ip())));
         self.unbound.insert((until, index));
         self.home.serial = self.home.serial.wrapping_add(1);

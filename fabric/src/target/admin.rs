@@ -5,6 +5,7 @@ use shunt_nvme_spec::{Status, fabrics};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::controller::Controller;
+use super::discovery::Directory;
 use super::health::Meters;
 use super::reservations::{Ledgers, Work};
 use super::{Action, Config, Key, Outbox, Request, Subsystem, Target, controller};
@@ -28,6 +29,7 @@ pub struct Admin<'a> {
     pub config: &'a Config,
     /// None for discovery.
     pub subsystem: Option<&'a Subsystem>,
+    pub directory: &'a Directory,
     pub meters: &'a Meters,
     pub ledgers: &'a Ledgers,
     pub outbox: &'a mut Outbox,
@@ -62,6 +64,7 @@ impl Target {
             request,
             config: &self.config,
             subsystem: controller.subsystem.and_then(|number| self.config.subsystem(number)),
+            directory: &self.directory,
             meters: &self.meters,
             ledgers: &self.ledgers,
             controller,

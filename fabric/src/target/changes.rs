@@ -3,10 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::controller::Controller;
-use super::events::Event;
 use super::{
-    Action, CloseReason, Config, ConfigError, Key, Namespace, QueueKey, Target, ana, controller, discovery,
-    views,
+    Action, CloseReason, Config, ConfigError, Key, Namespace, QueueKey, Target, ana, controller, views,
 };
 use crate::limits::{CONNECT_HOLD, MAX_UNFINISHED_CHANGES};
 
@@ -30,15 +28,15 @@ impl Target {
     ///
     /// A port that stays keeps its address, which only [`Self::move_address`] changes.
     pub fn reconfigure(&mut self, config: Config, now: u64) -> Result<u64, ConfigError> {
-        let Config { mut ports, tls_ports, rdma_ports, mut subsystems, referrals, .. } = config;
-        for (number, address) in &mut ports {
-            *address = *self.config.ports.get(number).unwrap_or(address);
+        let Config { mut ports, mut subsystems, referrals, .. } = config;
+        for (number, port) in &mut ports {
+            port.address = self.config.ports.get(number).unwrap_or(port).address;
         }
         // So that `is_on` is false for a port that has gone.
         for subsystem in &mut subsystems {
             subsystem.ports.get_or_insert_with(|| ports.keys().copied().collect());
         }
-        let mut new = Config { ports, tls_ports, rdma_ports, subsystems, referrals, ..self.config.clone() };
+        let mut new = Config { ports, subsystems, referrals, ..self.config.clone() };
         new.check()?;
         new.sort();
         self.check_succession(&new)?;
@@ -72,9 +70,7 @@ impl Target {
         }
         change.drains = drains.into_iter().map(|(handle, news)| (self.outbox.drain(handle), news)).collect();
         self.transitions.extend(ana::transitions(&old, &self.config, change.token, now));
-        if discovery::differs(&old, &self.config) {
-            self.discovery_changed(&old);
-        }
+        self.review_discovery(&old);
         let token = change.token;
         self.changes.push_back(change);
         self.settle();
@@ -168,31 +164,6 @@ impl Target {
             self.disconnect(key, reason);
         }
         admin_queue
-    }
-
-    /// Discovery shows the ports at `from` at another address, or else not until the next call.
-    pub fn move_address(&mut self, from: std::net::IpAddr, to: Option<std::net::IpAddr>) {
-        let old = self.config.clone();
-        let config = &mut self.config;
-        config.withdrawn.retain(|&ip| ip != from);
-        match to {
-            Some(to) => {
-                config.ports.values_mut().filter(|port| port.ip() == from).for_each(|port| port.set_ip(to))
-            }
-            None => config.withdrawn.push(from),
-        }
-        self.discovery_changed(&old);
-    }
-
-    /// Tells the hosts whose log now has other entries.
-    fn discovery_changed(&mut self, old: &Config) {
-        self.config.changes += 1;
-        for controller in self.controllers.values_mut().filter(|controller| controller.is_discovery()) {
-            let listed = |config| discovery::listings(config, &controller.host.nqn, controller.origin);
-            if listed(old) != listed(&self.config) {
-                controller.raise(Event::DiscoveryChanged, &mut self.outbox);
-            }
-        }
     }
 
     pub(super) fn change_drained(&mut self, token: u64) {

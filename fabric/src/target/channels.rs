@@ -66,8 +66,8 @@ impl Target {
         subsystem: &Nqn,
     ) -> Result<(), Refusal> {
         let has_key = |&position: &usize| !self.config.subsystems[position].tls_keys(host).is_empty();
-        let needs_tls =
-            self.config.tls_ports.contains(&port) || self.positions.get(subsystem).is_some_and(has_key);
+        let needs_tls = self.config.ports.get(&port).is_some_and(|port| port.tls)
+            || self.positions.get(subsystem).is_some_and(has_key);
         match self.channels.credentials.get(&queue) {
             None if needs_tls => Err(Refusal::NeedsTls),
             Some(it) if (&it.host, &it.subsystem) != (host, subsystem) => Err(Refusal::OtherIdentity),

@@ -9,27 +9,18 @@ use shunt_nvme_spec::fabrics::MAX_CONTROLLER_ID;
 
 use super::controller::Controller;
 use super::{AnaState, Reservation};
-use crate::Nqn;
 use crate::io::Geometry;
 use crate::keys::{DhchapKey, HostKeys};
 use crate::limits::{MAX_ANA_GROUP, MAX_NSID, MAX_REFERRALS, MAX_UNFINISHED_CHANGES};
+use crate::{Nqn, Profile};
 
 const BLOCK_SIZES: RangeInclusive<u32> = 512..=65536;
 const MAX_SERIAL_LEN: usize = 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {
-    /// Where I/O queues are accepted. An unspecified address stands for all of the machine's.
     /// Each key is the caller's number for a port, which stays as others come and go.
-    pub ports: BTreeMap<usize, SocketAddr>,
-    /// The keys of `ports` that take only TLS. The others take none.
-    pub tls_ports: BTreeSet<usize>,
-    /// The keys of those that are on RDMA. The others are on TCP.
-    pub rdma_ports: BTreeSet<usize>,
-    /// Addresses of `ports` that the target does not have at the moment.
-    pub withdrawn: Vec<std::net::IpAddr>,
-    /// How often what discovery shows has changed.
-    pub changes: u64,
+    pub ports: BTreeMap<usize, Port>,
     pub subsystems: Vec<Subsystem>,
     /// Other discovery services, which discovery shows to every host.
     pub referrals: Vec<Referral>,
@@ -38,6 +29,18 @@ pub struct Config {
     /// Where to start among them: the last run's [`next_controller_id`](super::Target::next_controller_id),
     /// or any random number.
     pub first_controller_id: u16,
+}
+
+/// Where I/O queues are accepted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Port {
+    /// An unspecified address stands for all of the machine's.
+    pub address: SocketAddr,
+    /// The address is not one of the machine's, so no port with an unspecified address answers there.
+    pub owns_address: bool,
+    pub transport: Profile,
+    /// It takes only TLS. Otherwise it takes none.
+    pub tls: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -73,7 +76,7 @@ pub struct Ana {
 /// Another discovery service.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Referral {
-    pub transport: crate::Transport,
+    pub transport: Profile,
     pub address: SocketAddr,
     /// Usually [`Nqn::discovery`].
     pub nqn: Nqn,
@@ -230,7 +233,7 @@ impl Config {
 }
 
 impl Subsystem {
-    fn check_paths(&self, ports: &BTreeMap<usize, SocketAddr>) -> Result<(), ConfigError> {
+    fn check_paths(&self, ports: &BTreeMap<usize, Port>) -> Result<(), ConfigError> {
         let mut named = self.ports.iter().flatten().chain(self.ana.iter().map(|ana| &ana.port));
         if named.any(|port| !ports.contains_key(port)) {
             return Err(ConfigError::Port(self.nqn.clone()));

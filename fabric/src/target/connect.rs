@@ -204,7 +204,7 @@ impl Target {
     pub(super) fn check_io_queue(&self, attempt: &Attempt, qid: u16) -> Result<&Controller, Refusal> {
         let found = self.controllers.get(&(attempt.controller, attempt.subsystem)).filter(|it| !it.has_ended);
         let found = found.ok_or(Refusal::UnknownController)?;
-        allow(found.origin.transport == attempt.origin.transport, Refusal::UnknownController)?;
+        allow(found.origin.port == attempt.origin.port, Refusal::ControllerOnOtherPort)?;
         allow(found.host.nqn == attempt.host.nqn, Refusal::OtherHost)?;
         allow([found.host.id, [0; 16]].contains(&attempt.host.id), Refusal::OtherHostId)?;
         allow(found.is_running(), Refusal::NotReady)?;
@@ -332,7 +332,9 @@ fn response(reason: Refusal) -> (Status, u64) {
         Refusal::QueueSize => (INVALID.dnr(), in_command(offset_of!(Connect, queue_size))),
         Refusal::QueueId => (INVALID.dnr(), in_command(offset_of!(Connect, queue_id))),
         // The host's controller may have just ended, and its id gone to another.
-        Refusal::UnknownController => (INVALID, in_data(offset_of!(ConnectData, controller_id))),
+        Refusal::UnknownController | Refusal::ControllerOnOtherPort => {
+            (INVALID, in_data(offset_of!(ConnectData, controller_id)))
+        }
         Refusal::OtherHost => (INVALID, in_data(offset_of!(ConnectData, host_nqn))),
         Refusal::OtherHostId => (INVALID, in_data(offset_of!(ConnectData, host_id))),
         Refusal::NotReady => (INVALID, in_command(offset_of!(Connect, queue_id))),

@@ -74,7 +74,7 @@ impl Features {
         self.enabled_events
     }
 
-    /// A drive's warnings, with the one that the host's own thresholds add. A temperature of 0 is unknown.
+    /// A log's warnings, with the one that the host's own thresholds add. A temperature of 0 is unknown.
     pub fn warnings(&self, health: &Health) -> u8 {
         let ([over, under], temperature) = (self.temperature_thresholds, health.temperature.get());
         let is_outside = temperature != 0 && (temperature >= over || temperature <= under);

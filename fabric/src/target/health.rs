@@ -1,4 +1,4 @@
-//! The SMART log: the drives' own where there are drives, and otherwise what the target has counted.
+//! The SMART log: what a namespace's storage reports of itself, or else what the target has counted.
 
 use std::collections::BTreeMap;
 
@@ -12,13 +12,13 @@ use super::{Target, Usage};
 #[derive(Default)]
 pub struct Meters {
     usage: BTreeMap<usize, Usage>,
-    drives: BTreeMap<usize, Health>,
+    reported: BTreeMap<usize, Health>,
 }
 
 impl Meters {
     pub fn forget(&mut self, handle: usize) {
         self.usage.remove(&handle);
-        self.drives.remove(&handle);
+        self.reported.remove(&handle);
     }
 
     /// The sum of the namespaces' counts, and the worst of their conditions.
@@ -28,8 +28,8 @@ impl Meters {
 
     fn of(&self, handle: usize) -> Health {
         let counted = counted(self.usage.get(&handle).copied().unwrap_or_default());
-        let Some(&drive) = self.drives.get(&handle) else { return counted };
-        Health { media_errors: drive.media_errors.max(counted.media_errors), ..drive }
+        let Some(&own) = self.reported.get(&handle) else { return counted };
+        Health { media_errors: own.media_errors.max(counted.media_errors), ..own }
     }
 }
 
@@ -75,9 +75,9 @@ impl Target {
         self.meters.usage.insert(handle, usage);
     }
 
-    /// Takes the SMART log of the drive behind a namespace, and tells its hosts of any new warning.
+    /// Takes the SMART log of a namespace's storage, and tells its hosts of any new warning.
     pub fn set_health(&mut self, handle: usize, health: Health) {
-        let before = self.meters.drives.insert(handle, health);
+        let before = self.meters.reported.insert(handle, health);
         for controller in self.controllers.values_mut() {
             let warnings = |health: &Health| controller.features.warnings(health);
             let new = warnings(&health) & !before.as_ref().map_or(0, warnings);

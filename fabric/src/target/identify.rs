@@ -9,14 +9,14 @@ use super::events::{DISCOVERY_NOTICES, IO_NOTICES};
 use super::features::KEEP_ALIVE_STEP_MS;
 use super::properties::VERSION;
 use super::{Namespace, Subsystem, padded};
+use crate::Nqn;
 use crate::capsule::require;
 use crate::io::ALL_NAMESPACES;
 use crate::limits::{
     ANA_TRANSITION_SECONDS, ERROR_LOG_ENTRIES, MAX_ANA_GROUP, MAX_COMPARE_AND_WRITE, MAX_COPY,
-    MAX_COPY_RANGES, MAX_DEALLOCATE_BLOCKS, MAX_DEALLOCATE_RANGES, MAX_EVENT_REQUESTS, MAX_IN_CAPSULE,
-    MAX_NSID, MAX_QUEUE_SIZE, MAX_TRANSFER, MAX_VERIFY, MAX_WRITE_ZEROES,
+    MAX_COPY_RANGES, MAX_DEALLOCATE_BLOCKS, MAX_DEALLOCATE_RANGES, MAX_EVENT_REQUESTS, MAX_NSID,
+    MAX_QUEUE_SIZE, MAX_TRANSFER, MAX_VERIFY, MAX_WRITE_ZEROES,
 };
-use crate::{Nqn, Transport, rdma};
 
 const MODEL: &str = "shunt";
 pub const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
@@ -72,14 +72,11 @@ impl Admin<'_> {
         id.aerl = MAX_EVENT_REQUESTS as u8 - 1;
         id.lpa = Controller::LPA_EXTENDED_DATA;
         id.kas.set((KEEP_ALIVE_STEP_MS / 100) as u16);
-        let (descriptor, in_capsule) = match self.controller.origin.transport {
-            Transport::Tcp => (Controller::SGLS_TRANSPORT, MAX_IN_CAPSULE),
-            Transport::Rdma => (Controller::SGLS_KEYED, rdma::MAX_IN_CAPSULE),
-        };
-        id.sgls.set(Controller::SGLS_BYTE_ALIGNED | Controller::SGLS_OFFSET | descriptor);
+        let transport = self.controller.origin.transport;
+        id.sgls.set(Controller::SGLS_BYTE_ALIGNED | transport.descriptors);
         id.msdbd = 1;
         if self.subsystem.is_some() {
-            add_io_capabilities(&mut id, in_capsule);
+            add_io_capabilities(&mut id, transport.max_in_capsule);
         }
         id
     }

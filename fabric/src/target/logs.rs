@@ -11,7 +11,7 @@ use zerocopy::{FromZeros, IntoBytes};
 use super::admin::{self, Admin, Reply};
 use super::events::Event;
 use super::identify::FIRMWARE;
-use super::{discovery, padded};
+use super::padded;
 use crate::capsule::require;
 use crate::io::ALL_NAMESPACES;
 use crate::limits::{ERROR_LOG_ENTRIES, MAX_NSID, MAX_TRANSFER};
@@ -104,7 +104,7 @@ impl Admin<'_> {
             ),
             log::COMMAND_EFFECTS if is_nvm => command_effects().as_bytes().to_vec(),
             log::FEATURE_EFFECTS => supported(self.supported_features()).as_bytes().to_vec(),
-            log::DISCOVERY => discovery::page(self.config, &controller.host.nqn, controller.origin),
+            log::DISCOVERY => self.directory.page(self.config, &controller.host.nqn, controller.origin),
             _ => return Err(Status::INVALID_FIELD.dnr()),
         })
     }

@@ -6,7 +6,7 @@ use shunt_nvme_spec::{Command, Status};
 
 use super::Reservation;
 use crate::io::View;
-use crate::{Nqn, Tag, Transport};
+use crate::{Nqn, Profile, Tag};
 
 /// The caller's name for a queue. It is never used again for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,7 +22,7 @@ pub struct Origin {
     /// The address that it connected from.
     pub peer: IpAddr,
     pub discovery_only: bool,
-    pub transport: Transport,
+    pub transport: Profile,
 }
 
 /// A command on an admin queue or on a queue that is not yet bound, or a reservation command. The caller itself
@@ -140,6 +140,8 @@ pub enum Refusal {
     StaticController,
     #[error("the subsystem has no such controller")]
     UnknownController,
+    #[error("the controller's admin queue is on another port")]
+    ControllerOnOtherPort,
     #[error("the controller is another host's")]
     OtherHost,
     #[error("the host id differs from the controller's")]

@@ -36,7 +36,7 @@ use shunt_nvme_spec::opcode::nvm;
 use shunt_nvme_spec::{Command, Status};
 
 pub use authentication::{Job, Outcome, Ticket};
-pub use config::{Ana, Config, ConfigError, Namespace, Referral, Subsystem, WriteUnits};
+pub use config::{Ana, Config, ConfigError, Namespace, Port, Referral, Subsystem, WriteUnits};
 pub use crowd::Crowd;
 pub use messages::{
     Action, Binding, CloseReason, ControllerView, Notice, Origin, QueueKey, Refusal, Request, Usage,
@@ -56,6 +56,7 @@ pub struct Target {
     config: Config,
     /// Of the subsystems in `config`.
     positions: BTreeMap<crate::Nqn, usize>,
+    directory: discovery::Directory,
     meters: health::Meters,
     ledgers: reservations::Ledgers,
     /// A controller that has ended stays, and keeps its id, until its queues have drained.
@@ -84,6 +85,7 @@ impl Target {
         config.sort();
         let mut target = Self {
             positions: config.positions(),
+            directory: Default::default(),
             meters: Default::default(),
             ledgers: BTreeMap::new(),
             controllers: BTreeMap::new(),

@@ -4,7 +4,7 @@
 use shunt_fabric::auth::Group;
 use shunt_fabric::host::{Login, Options, command};
 use shunt_fabric::keys::{DhchapKey, Hash, HostKeys};
-use shunt_fabric::target::{Action, Config, Origin, QueueKey, Request, Subsystem, Target};
+use shunt_fabric::target::{Action, Config, Origin, Port, QueueKey, Request, Subsystem, Target};
 use shunt_nvme_spec::fabrics::{ANY_CONTROLLER, Connect};
 use shunt_nvme_spec::{Command, Status};
 use zerocopy::IntoBytes;
@@ -53,7 +53,8 @@ fn target(options: &Options, setup: u8) -> Target {
         ana: Vec::new(),
         controller_ids: None,
     };
-    let ports = [(0, origin().local)].into();
+    let Origin { local: address, transport, .. } = origin();
+    let ports = [(0, Port { address, owns_address: false, transport, tls: false })].into();
     Target::new(Config { ports, subsystems: vec![subsystem], ..Config::default() }).unwrap()
 }
 
@@ -63,7 +64,7 @@ fn origin() -> Origin {
         local: ([192, 0, 2, 1], 4420).into(),
         peer: [192, 0, 2, 2].into(),
         discovery_only: false,
-        transport: Default::default(),
+        transport: shunt_fabric::Transport::Tcp.into(),
     }
 }
 

@@ -73,7 +73,10 @@ fn the_log_lists_what_the_host_sees_in_ascending_order() {
 #[test]
 fn a_state_touches_only_its_port_and_never_sets_dnr() {
     let (mut rig, admins) = paths();
-    let queues = admins.map(|admin| rig.io_queue(admin, 1));
+    let queues = [0, 1].map(|port| {
+        rig.origin.port = port;
+        rig.io_queue(admins[port], 1)
+    });
     let quiet = post(&mut rig, admins[0], 1);
     for (state, code, status) in [
         (AnaState::NonOptimized, 2, Status::SUCCESS),

@@ -104,6 +104,16 @@ fn an_io_queue_must_match_its_controller_and_may_try_again() {
 }
 
 #[test]
+fn an_io_queue_must_come_to_its_controllers_port() {
+    let mut rig = Rig::with(two_ports());
+    let admin = rig.enabled(ALICE_DB);
+    rig.origin.port = 1;
+    assert_eq!(rig.refusal(admin.io(1)), (INVALID, IN_DATA | 16));
+    rig.origin.port = 0;
+    rig.io_queue(admin, 1);
+}
+
+#[test]
 fn connect_comes_first_and_once() {
     let (mut rig, admin) = Rig::running();
     let (unbound, io) = (rig.new_queue(), rig.io_queue(admin, 1));

@@ -1,7 +1,8 @@
 //! What discovery shows to whom.
 
+use shunt_fabric::Transport;
 use shunt_fabric::host::command;
-use shunt_fabric::target::{CloseReason, Config, Origin, Referral};
+use shunt_fabric::target::{CloseReason, Config, Origin, Port, Referral};
 use shunt_nvme_spec::Status;
 
 use super::events::{notice, post};
@@ -20,11 +21,8 @@ fn discover(rig: &mut Rig, host: &str) -> Vec<Vec<u8>> {
 }
 
 /// The addresses that a host is given when it reaches `ports[port]` at `local`.
-fn addresses(ports: &[&str], port: usize, local: &str) -> Vec<String> {
-    let mut rig = Rig::with(Config {
-        ports: ports.iter().map(|port| port.parse().unwrap()).enumerate().collect(),
-        ..config()
-    });
+fn addresses(ports: &[Port], port: usize, local: &str) -> Vec<String> {
+    let mut rig = Rig::with(Config { ports: ports.iter().copied().enumerate().collect(), ..config() });
     rig.origin = Origin { port, local: local.parse().unwrap(), discovery_only: true, ..rig.origin };
     let describe = |entry: &Vec<u8>| {
         let address = text(&entry[512..768], ' ');
@@ -75,6 +73,18 @@ fn an_entry_describes_a_dynamic_tcp_controller() {
 }
 
 #[test]
+fn an_rdma_port_is_described_as_one_in_the_log_and_in_identify() {
+    let mut rig = Rig::new();
+    rig.origin.transport = Transport::Rdma.into();
+    rig.change(|config| config.ports.get_mut(&0).unwrap().transport = Transport::Rdma.into());
+    let entry = discover(&mut rig, STRANGER).remove(0);
+    assert_eq!((entry[0], &entry[768..771]), (1, &[1, 1, 1][..]), "TRTYPE, then QPTYPE, PRTYPE and CMS");
+    let admin = rig.enabled(ALICE_DB);
+    let id = rig.identify(admin, 1, 0).unwrap();
+    assert_eq!((le32(&id, 536), le32(&id, 1792) * 16), (1 | 1 << 2 | 1 << 20, 64 + 4096), "SGLS and IOCCSZ");
+}
+
+#[test]
 fn the_log_reads_the_same_in_pieces() {
     let mut rig = Rig::new();
     let admin = rig.enabled(Connect::admin(ALICE, DISCOVERY));
@@ -87,15 +97,17 @@ fn the_log_reads_the_same_in_pieces() {
 
 #[test]
 fn a_wildcard_advertises_the_address_that_the_host_reached() {
-    let wildcards = ["0.0.0.0:4420", "0.0.0.0:4421", "[::]:4422"];
+    let wildcards = ["0.0.0.0:4420", "0.0.0.0:4421", "[::]:4422"].map(port);
     assert_eq!(addresses(&wildcards, 0, "192.0.2.7:8009"), ["1: 192.0.2.7 4420", "2: 192.0.2.7 4421"]);
     assert_eq!(addresses(&wildcards, 2, "[2001:db8::7]:8009"), ["3: 2001:db8::7 4422"]);
-    assert_eq!(addresses(&["[::]:4420"], 0, "[::ffff:192.0.2.7]:8009"), ["1: 192.0.2.7 4420"]);
+    assert_eq!(addresses(&[port("[::]:4420")], 0, "[::ffff:192.0.2.7]:8009"), ["1: 192.0.2.7 4420"]);
 }
 
 #[test]
 fn a_port_that_the_host_cannot_reach_is_left_out() {
-    let ports = ["192.0.2.10:4420", "127.0.0.1:4421", "0.0.0.0:4422"];
+    let mut ports = ["192.0.2.10:4420", "127.0.0.1:4421", "0.0.0.0:4422"].map(port);
+    assert_eq!(addresses(&ports, 0, "192.0.2.10:8009"), ["1: 192.0.2.10 4420", "3: 192.0.2.10 4422"]);
+    ports[0].owns_address = true;
     assert_eq!(addresses(&ports, 0, "192.0.2.10:8009"), ["1: 192.0.2.10 4420"]);
     let local = ["1: 192.0.2.10 4420", "2: 127.0.0.1 4421", "3: 127.0.0.1 4422"];
     assert_eq!(addresses(&ports, 1, "127.0.0.1:8009"), local);
@@ -145,7 +157,7 @@ fn ports_keep_their_ids_and_leases_as_others_come_and_go() {
     rig.target.move_address("192.0.2.11".parse().unwrap(), Some("192.0.2.99".parse().unwrap()));
     rig.change(|config| {
         config.ports.remove(&0);
-        config.ports.insert(2, "192.0.2.12:4420".parse().unwrap());
+        config.ports.insert(2, port("192.0.2.12:4420"));
     });
     assert_eq!(rig.closes(), [(first.queue, CloseReason::PortWithdrawn)]);
     let entries = discover(&mut rig, STRANGER);
@@ -160,7 +172,7 @@ fn a_subsystem_is_listed_on_its_ports_and_referrals_follow() {
         config.subsystems[1].ports = Some(vec![1]);
         let address = "[2001:db8::9]:8009".parse().unwrap();
         config.referrals = vec![Referral {
-            transport: Default::default(),
+            transport: Transport::Tcp.into(),
             address,
             nqn: DISCOVERY.parse().unwrap(),
             tls: false,

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use shunt_fabric::Tag;
 use shunt_fabric::host::command;
 use shunt_fabric::io::View;
 use shunt_fabric::target::{
-    Action, Binding, CloseReason, Config, Namespace, Notice, Origin, QueueKey, Request, Reservation,
+    Action, Binding, CloseReason, Config, Namespace, Notice, Origin, Port, QueueKey, Request, Reservation,
     Subsystem, Target,
 };
+use shunt_fabric::{Tag, Transport};
 use shunt_nvme_spec::{Command, Status};
 
 use crate::put;
@@ -68,7 +68,7 @@ pub fn config() -> Config {
         subsystem(1, PUBLIC, &[], vec![namespace(1, 512, 9)]),
         subsystem(2, CLOSED, &[], vec![]),
     ];
-    Config { ports: [(0, origin().local)].into(), subsystems, ..Config::default() }
+    Config { ports: [(0, port("192.0.2.10:4420"))].into(), subsystems, ..Config::default() }
 }
 
 /// A namespace of the database.
@@ -77,7 +77,19 @@ pub fn namespace(config: &mut Config, nsid: u32) -> &mut Namespace {
 }
 
 pub fn two_ports() -> Config {
-    Config { ports: [(0, origin().local), (1, "192.0.2.11:4420".parse().unwrap())].into(), ..config() }
+    let mut config = config();
+    config.ports.insert(1, port("192.0.2.11:4420"));
+    config
+}
+
+/// On TCP and in the clear, at one of the machine's addresses.
+pub fn port(address: &str) -> Port {
+    Port {
+        address: address.parse().unwrap(),
+        owns_address: false,
+        transport: Transport::Tcp.into(),
+        tls: false,
+    }
 }
 
 pub fn origin() -> Origin {
@@ -86,7 +98,7 @@ pub fn origin() -> Origin {
         local: "192.0.2.10:4420".parse().unwrap(),
         peer: [192, 0, 2, 99].into(),
         discovery_only: false,
-        transport: Default::default(),
+        transport: Transport::Tcp.into(),
     }
 }
 

@@ -21,7 +21,8 @@ fn set_keys(config: &mut Config, host: &str, fills: &[u8]) {
 
 /// Alice has two keys for the database, and Bob none.
 fn rig() -> Rig {
-    let mut config = Config { tls_ports: [TLS_PORT].into(), ..two_ports() };
+    let mut config = two_ports();
+    config.ports.get_mut(&TLS_PORT).unwrap().tls = true;
     set_keys(&mut config, ALICE, &[OLD, NEW]);
     Rig::with(config)
 }
