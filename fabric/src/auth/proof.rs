@@ -3,11 +3,7 @@
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use openssl::hash::Hasher;
-use openssl::pkey::PKey;
 use openssl::rand::rand_bytes;
-use openssl::sign::Signer;
-use zeroize::Zeroize;
 
 use super::SOUND;
 use crate::Nqn;
@@ -57,11 +53,9 @@ impl Terms<'_> {
     fn response(&self, key: &DhchapKey, challenge: &Challenge, role: &str, own: &Nqn, other: &Nqn) -> Secret {
         const NO_CONCATENATION: u8 = 0;
         let (own, other) = (own.as_str().as_bytes(), other.as_str().as_bytes());
-        let transformed = key.transform.map(|hash| hmac(hash, &key.secret, &[own, b"NVMe-over-Fabrics"]));
-        let augmented = self
-            .shared
-            .as_ref()
-            .map(|shared| hmac(self.hash, &digest(self.hash, shared), &[&challenge.value]));
+        let transformed = key.transform.map(|hash| hash.hmac(&key.secret, &[own, b"NVMe-over-Fabrics"]));
+        let augmented =
+            self.shared.as_ref().map(|shared| self.hash.hmac(&self.hash.digest(shared), &[&challenge.value]));
         let parts: [&[u8]; 8] = [
             augmented.as_deref().unwrap_or(&challenge.value),
             &challenge.sequence.to_le_bytes(),
@@ -72,27 +66,8 @@ impl Terms<'_> {
             &[0],
             other,
         ];
-        hmac(self.hash, transformed.as_ref().unwrap_or(&key.secret), &parts)
+        self.hash.hmac(transformed.as_ref().unwrap_or(&key.secret), &parts)
     }
-}
-
-fn digest(hash: Hash, bytes: &[u8]) -> Secret {
-    let mut hasher = Hasher::new(hash.digest()).expect(SOUND);
-    let mut digest = hasher.update(bytes).and_then(|()| hasher.finish()).expect(SOUND);
-    let secret = Secret::from(&digest[..]);
-    digest[..].zeroize();
-    secret
-}
-
-fn hmac(hash: Hash, key: &[u8], parts: &[&[u8]]) -> Secret {
-    let key = PKey::hmac(key).expect(SOUND);
-    let mut signer = Signer::new(hash.digest(), &key).expect(SOUND);
-    parts
-        .iter()
-        .try_for_each(|part| signer.update(part))
-        .and_then(|()| signer.sign_to_vec())
-        .expect(SOUND)
-        .into()
 }
 
 #[cfg(test)]

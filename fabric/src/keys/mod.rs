@@ -7,8 +7,10 @@ mod text;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 
-use openssl::hash::MessageDigest;
-use zeroize::Zeroizing;
+use openssl::hash::{MessageDigest, hash};
+use openssl::pkey::PKey;
+use openssl::sign::Signer;
+use zeroize::{Zeroize, Zeroizing};
 
 pub use text::KeyError;
 
@@ -93,7 +95,24 @@ impl Hash {
         }
     }
 
-    pub fn digest(self) -> MessageDigest {
+    pub(crate) fn digest(self, bytes: &[u8]) -> Secret {
+        let mut digest = hash(self.algorithm(), bytes).expect("OpenSSL has SHA-2");
+        let secret = Secret::from(&digest[..]);
+        digest[..].zeroize();
+        secret
+    }
+
+    /// Of `parts`, one after the other.
+    pub(crate) fn hmac(self, key: &[u8], parts: &[&[u8]]) -> Secret {
+        let hmac = PKey::hmac(key).and_then(|key| {
+            let mut signer = Signer::new(self.algorithm(), &key)?;
+            parts.iter().try_for_each(|part| signer.update(part))?;
+            signer.sign_to_vec()
+        });
+        hmac.expect("OpenSSL has HMAC with SHA-2").into()
+    }
+
+    fn algorithm(self) -> MessageDigest {
         match self {
             Self::Sha256 => MessageDigest::sha256(),
             Self::Sha384 => MessageDigest::sha384(),

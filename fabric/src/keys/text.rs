@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use crc_fast::crc32_iso_hdlc;
 use zeroize::Zeroizing;
 
 use super::{DhchapKey, Hash, Secret, TlsKey};
@@ -90,14 +91,14 @@ fn decode(body: &str, lens: &[usize], wanted: &'static str) -> Result<Secret, Ke
     if !lens.contains(&secret.len()) {
         return Err(KeyError::Length { found: secret.len(), wanted });
     }
-    if crc32fast::hash(secret).to_le_bytes() != crc {
+    if crc32_iso_hdlc(secret).to_le_bytes() != crc {
         return Err(KeyError::Checksum);
     }
     Ok(secret.into())
 }
 
 fn encode(prefix: &str, id: u8, secret: &[u8]) -> Zeroizing<String> {
-    let bytes = Secret::from([secret, &crc32fast::hash(secret).to_le_bytes()].concat());
+    let bytes = Secret::from([secret, &crc32_iso_hdlc(secret).to_le_bytes()].concat());
     // It never grows, which would leave a copy.
     let mut text = Zeroizing::new(String::with_capacity(MAX_TEXT_LEN));
     text.push_str(&format!("{prefix}{id:02}:"));

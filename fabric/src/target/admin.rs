@@ -8,7 +8,7 @@ use super::controller::Controller;
 use super::discovery::Directory;
 use super::health::Meters;
 use super::reservations::{Ledgers, Work};
-use super::{Action, Config, Key, Outbox, Request, Subsystem, Target, controller};
+use super::{Config, ControllerKey, Outbox, Request, Subsystem, Target, controller};
 use crate::capsule::{check_flags, require};
 
 /// The admin commands of an I/O controller. A discovery controller lacks only Abort.
@@ -57,9 +57,9 @@ impl Reply {
 }
 
 impl Target {
-    pub(super) fn admin_command(&mut self, key: Key, request: Request<'_>, now: u64) {
+    pub(super) fn admin_command(&mut self, key: ControllerKey, request: Request<'_>, now: u64) {
         let controller = controller(&mut self.controllers, key);
-        controller.last_command = now;
+        controller.last_admin_command = now;
         let mut admin = Admin {
             request,
             config: &self.config,
@@ -134,7 +134,7 @@ impl Admin<'_> {
                 Status::SUCCESS
             }
             Ok(Reply::Data(data)) if data.len() == reply_len as usize => {
-                self.outbox.push(Action::Complete { queue, tag, status: Status::SUCCESS, result: 0, data });
+                self.outbox.succeed(queue, tag, data);
                 Status::SUCCESS
             }
             Ok(_) => Status::DATA_SGL_LENGTH_INVALID.dnr(),

@@ -10,7 +10,7 @@ use super::{Config, Target};
 use crate::limits::{ANA_TRANSITION_SECONDS, MAX_ANA_GROUP, MAX_NSID, MAX_TRANSFER};
 
 /// Hosts read this much, however many groups there are.
-pub const LOG_LEN: usize =
+const LOG_LEN: usize =
     size_of::<ana::Header>() + MAX_ANA_GROUP as usize * size_of::<ana::Group>() + MAX_NSID as usize * 4;
 const _: () = assert!(LOG_LEN <= MAX_TRANSFER as usize);
 
@@ -103,7 +103,7 @@ impl Log {
 }
 
 impl Target {
-    pub(super) fn refresh_ana(&mut self, key: super::Key) {
+    pub(super) fn refresh_ana(&mut self, key: super::ControllerKey) {
         let controller = super::controller(&mut self.controllers, key);
         let Some(subsystem) = self.config.serving(controller) else { return };
         let port = controller.origin.port;

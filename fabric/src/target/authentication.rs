@@ -7,7 +7,9 @@ use shunt_nvme_spec::Status;
 use shunt_nvme_spec::fabrics::{self, Connect};
 
 use super::connect::Proof;
-use super::{Action, Attempt, CloseReason, Key, Notice, QueueKey, Refusal, Request, Target, controller};
+use super::{
+    Action, Attempt, CloseReason, ControllerKey, Notice, QueueKey, Refusal, Request, Target, controller,
+};
 use crate::auth::{Failure, Verdict, Verifier};
 use crate::capsule::{check_flags, require};
 use crate::keys::HostKeys;
@@ -156,7 +158,7 @@ impl Target {
     }
 
     /// The queue goes on working meanwhile, on the strength of its last authentication.
-    pub(super) fn reauthenticate(&mut self, key: Key, qid: u16, request: Request<'_>) {
+    pub(super) fn reauthenticate(&mut self, key: ControllerKey, qid: u16, request: Request<'_>) {
         let controller = &self.controllers[&key];
         let caller = Caller {
             host: controller.host.nqn.clone(),
@@ -214,7 +216,7 @@ impl Target {
             (attempt.host.is_proven, attempt.proof) = (true, Some(Proof { key: key.clone(), data }));
             return self.connect(attempt, self.now);
         }
-        self.outbox.push(Action::Complete { queue, tag, status: Status::SUCCESS, result: 0, data });
+        self.outbox.succeed(queue, tag, data);
         let Some(verdict) = verdict else { return };
         let bound = self.queues.get(&queue).copied().filter(|(key, _)| !self.controllers[key].has_ended);
         let Some((key, qid)) = bound else {

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::controller::Controller;
 use super::{
-    Action, CloseReason, Config, ConfigError, Key, Namespace, QueueKey, Target, ana, controller, views,
+    Action, CloseReason, Config, ConfigError, ControllerKey, Namespace, QueueKey, Target, ana, controller,
+    views,
 };
-use crate::limits::{CONNECT_HOLD, MAX_UNFINISHED_CHANGES};
+use crate::limits::CONNECT_HOLD;
 
 /// A change that is in force, but whose earlier commands may still run.
 pub struct Change {
@@ -17,9 +18,9 @@ pub struct Change {
     drains: BTreeMap<u64, Vec<(QueueKey, u32)>>,
     /// The admin queues of the controllers that lost their place.
     dismissed: BTreeSet<QueueKey>,
-    removed_subsystems: Vec<usize>,
+    pub removed_subsystems: Vec<usize>,
     /// The handle and the UUID of each.
-    removed_namespaces: BTreeMap<usize, [u8; 16]>,
+    pub removed_namespaces: BTreeMap<usize, [u8; 16]>,
 }
 
 impl Target {
@@ -78,51 +79,17 @@ impl Target {
         Ok(token)
     }
 
-    /// Refuses what would send a host's commands to other data than it means.
-    fn check_succession(&self, new: &Config) -> Result<(), ConfigError> {
-        if self.changes.len() >= MAX_UNFINISHED_CHANGES {
-            return Err(ConfigError::TooManyChanges);
-        }
-        let owners: BTreeMap<_, _> = self.config.namespaces().map(|it| (it.handle, it.uuid)).collect();
-        let names: BTreeSet<_> = self.config.subsystems.iter().map(|old| &old.nqn).collect();
-        for subsystem in &new.subsystems {
-            let (nqn, number) = (&subsystem.nqn, subsystem.number);
-            let old = self.config.subsystem(number);
-            if old.map_or(names.contains(nqn), |old| old.nqn != *nqn)
-                || self.changes.iter().any(|change| change.removed_subsystems.contains(&number))
-            {
-                return Err(ConfigError::Number(nqn.clone()));
-            }
-            for namespace in &subsystem.namespaces {
-                let identity = |it: &Namespace| (it.uuid, it.nguid, it.block_size);
-                let before = old.and_then(|old| old.namespace(namespace.nsid));
-                if before.is_some_and(|before| identity(before) != identity(namespace)) {
-                    return Err(ConfigError::Replaced(nqn.clone(), namespace.nsid));
-                }
-                if owners.get(&namespace.handle).is_some_and(|&uuid| uuid != namespace.uuid)
-                    || self
-                        .changes
-                        .iter()
-                        .any(|change| change.removed_namespaces.contains_key(&namespace.handle))
-                {
-                    return Err(ConfigError::Handle(nqn.clone(), namespace.nsid));
-                }
-            }
-        }
-        Ok(())
-    }
-
     /// Gives it its new view, and enters each handle whose access has changed into `drains`. That goes for a
     /// controller that has ended too, as its commands may still run.
     fn update_controller(
         &mut self,
-        key: Key,
+        key: ControllerKey,
         old: &Config,
         drains: &mut BTreeMap<usize, Vec<(QueueKey, u32)>>,
     ) {
         let controller = controller(&mut self.controllers, key);
         let (before, after) =
-            (controller.access().clone(), views::view(&self.config, &self.ledgers, controller));
+            (controller.view().clone(), views::view(&self.config, &self.ledgers, controller));
         for (one, other) in [(&before, &after), (&after, &before)] {
             for (_, access) in one.iter().filter(|&(nsid, access)| other.get(nsid) != Some(access)) {
                 drains.entry(access.handle).or_default();
@@ -130,7 +97,7 @@ impl Target {
         }
         // One that has lost its place keeps its view, so that its host sees a lost path and no I/O error.
         let Some(subsystem) = self.config.serving(controller) else { return };
-        controller.set_access(after, &mut self.outbox);
+        controller.set_view(after, &mut self.outbox);
         let attributes = |it: &Namespace| (it.blocks, it.read_only, it.volatile_cache);
         let known = old.serving(controller).into_iter().flat_map(|it| it.visible_to(&controller.host.nqn));
         let mut known: BTreeMap<_, _> = known.map(|it| (it.nsid, attributes(it))).collect();
@@ -146,7 +113,7 @@ impl Target {
     }
 
     /// Returns the admin queue of a controller that its subsystem no longer serves.
-    fn dismiss_if_unwelcome(&mut self, key: Key) -> Option<QueueKey> {
+    fn dismiss_if_unwelcome(&mut self, key: ControllerKey) -> Option<QueueKey> {
         let controller = &self.controllers[&key];
         let reason = match self.config.subsystem(controller.subsystem?) {
             None => CloseReason::SubsystemRemoved,
@@ -158,7 +125,7 @@ impl Target {
         Some(self.dismiss(key, reason))
     }
 
-    fn dismiss(&mut self, key: Key, reason: CloseReason) -> QueueKey {
+    fn dismiss(&mut self, key: ControllerKey, reason: CloseReason) -> QueueKey {
         let Controller { admin_queue, has_ended, .. } = self.controllers[&key];
         if !has_ended {
             self.disconnect(key, reason);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{Action, CloseReason, Config, Key, QueueKey, Refusal, Subsystem, Target};
+use super::{Action, CloseReason, Config, ControllerKey, QueueKey, Refusal, Target};
 use crate::Nqn;
 use crate::keys::TlsKey;
 use crate::tls::{Credential, Keyring};
@@ -40,12 +40,6 @@ fn keyring(config: &Config) -> Arc<Keyring> {
     Arc::new(keyring)
 }
 
-impl Subsystem {
-    pub(super) fn tls_keys(&self, host: &Nqn) -> &[TlsKey] {
-        self.host_keys.get(host).map_or(&[], |keys| &keys.tls)
-    }
-}
-
 impl Target {
     /// The keys for a handshake that begins now.
     pub fn keyring(&self) -> Arc<Keyring> {
@@ -78,7 +72,7 @@ impl Target {
 
     /// Follows a new configuration. Returns the controllers with a queue that it would not let in, since each queue
     /// has shaken hands for itself. Any other queue whose key has gone is closed.
-    pub(super) fn review_channels(&mut self) -> BTreeSet<Key> {
+    pub(super) fn review_channels(&mut self) -> BTreeSet<ControllerKey> {
         self.channels.keyring = keyring(&self.config);
         for (&queue, credential) in &self.channels.credentials {
             if !self.queues.contains_key(&queue) && !self.channels.keyring.holds(credential) {
@@ -90,11 +84,5 @@ impl Target {
             self.check_channel(queue, it.origin.port, &it.host.nqn, &it.subsystem_nqn).is_err()
         });
         unfit.map(|(_, &(key, _))| key).collect()
-    }
-}
-
-impl Refusal {
-    pub fn is_about_tls(self) -> bool {
-        matches!(self, Self::NeedsTls | Self::OtherIdentity | Self::TlsKeyRevoked)
     }
 }

@@ -1,21 +1,16 @@
 //! What the target serves.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use shunt_nvme_spec::Status;
-use shunt_nvme_spec::fabrics::MAX_CONTROLLER_ID;
 
 use super::controller::Controller;
 use super::{AnaState, Reservation};
 use crate::io::Geometry;
-use crate::keys::{DhchapKey, HostKeys};
-use crate::limits::{MAX_ANA_GROUP, MAX_NSID, MAX_REFERRALS, MAX_UNFINISHED_CHANGES};
+use crate::keys::{DhchapKey, HostKeys, TlsKey};
 use crate::{Nqn, Profile};
-
-const BLOCK_SIZES: RangeInclusive<u32> = 512..=65536;
-const MAX_SERIAL_LEN: usize = 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {
@@ -24,9 +19,7 @@ pub struct Config {
     pub subsystems: Vec<Subsystem>,
     /// Other discovery services, which discovery shows to every host.
     pub referrals: Vec<Referral>,
-    /// The controller ids of discovery, and of subsystems that name none; by default all.
-    pub controller_ids: Option<RangeInclusive<u16>>,
-    /// Where to start among them: the last run's [`next_controller_id`](super::Target::next_controller_id),
+    /// Where controller ids start: the last run's [`next_controller_id`](super::Target::next_controller_id),
     /// or any random number.
     pub first_controller_id: u16,
 }
@@ -117,83 +110,7 @@ pub struct Namespace {
     pub reservation: Option<Reservation>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ConfigError {
-    #[error("controller ids must be a range within 1 to {MAX_CONTROLLER_ID}")]
-    ControllerIds,
-    #[error("subsystem {0}: the name is already in use")]
-    DuplicateSubsystem(Nqn),
-    #[error("subsystem {0}: a serial number is 1 to {MAX_SERIAL_LEN} printable ASCII characters")]
-    Serial(Nqn),
-    #[error("subsystem {0}: namespace id {1} is not within 1 to {MAX_NSID}")]
-    NamespaceId(Nqn, u32),
-    #[error("subsystem {0}: namespace id {1} is used twice")]
-    DuplicateNamespace(Nqn, u32),
-    #[error("subsystem {0}, namespace {1}: the block size must be a power of two from 512 to 65536")]
-    BlockSize(Nqn, u32),
-    #[error("subsystem {0}, namespace {1}: it has no blocks")]
-    Empty(Nqn, u32),
-    #[error("subsystem {0}, namespace {1}: its UUID or NGUID is zero, or is another namespace's")]
-    Identity(Nqn, u32),
-    #[error("subsystem {0}: ANA group {1} is not within 1 to {MAX_ANA_GROUP}")]
-    AnaGroup(Nqn, u32),
-    #[error("subsystem {0}: ANA group {1} has two states on one port")]
-    DuplicateAna(Nqn, u32),
-    #[error("subsystem {0}: it names a port that does not exist")]
-    Port(Nqn),
-    #[error("subsystem {0}: its number is another subsystem's, or has changed")]
-    Number(Nqn),
-    #[error("subsystem {0}, namespace {1}: its handle is another namespace's")]
-    Handle(Nqn, u32),
-    #[error("subsystem {0}, namespace {1}: its saved reservation contradicts itself")]
-    Reservation(Nqn, u32),
-    #[error("subsystem {0}, namespace {1}: its UUID, NGUID and block size cannot change; remove it first")]
-    Replaced(Nqn, u32),
-    #[error("there are more than {MAX_REFERRALS} referrals")]
-    TooManyReferrals,
-    #[error("{MAX_UNFINISHED_CHANGES} earlier changes still wait for commands to finish")]
-    TooManyChanges,
-}
-
 impl Config {
-    /// Finds what [`Target::new`](super::Target::new) would refuse.
-    pub fn check(&self) -> Result<(), ConfigError> {
-        let ranges = self.subsystems.iter().filter_map(|subsystem| subsystem.controller_ids.as_ref());
-        if !ranges.chain(&self.controller_ids).all(are_valid) {
-            return Err(ConfigError::ControllerIds);
-        }
-        if self.referrals.len() > MAX_REFERRALS {
-            return Err(ConfigError::TooManyReferrals);
-        }
-        let (mut numbers, mut handles) = (BTreeSet::new(), BTreeSet::new());
-        let mut names = BTreeSet::from([Nqn::discovery()]);
-        let mut uuids = BTreeSet::from([[0; 16]]);
-        let mut nguids = uuids.clone();
-        for subsystem in &self.subsystems {
-            if !names.insert(subsystem.nqn.clone()) {
-                return Err(ConfigError::DuplicateSubsystem(subsystem.nqn.clone()));
-            }
-            if !numbers.insert(subsystem.number) {
-                return Err(ConfigError::Number(subsystem.nqn.clone()));
-            }
-            subsystem.check_paths(&self.ports)?;
-            subsystem.check()?;
-            for namespace in &subsystem.namespaces {
-                if !uuids.insert(namespace.uuid) || !nguids.insert(namespace.nguid) {
-                    return Err(ConfigError::Identity(subsystem.nqn.clone(), namespace.nsid));
-                }
-                if !handles.insert(namespace.handle) {
-                    return Err(ConfigError::Handle(subsystem.nqn.clone(), namespace.nsid));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn ids(&self) -> RangeInclusive<u16> {
-        self.controller_ids.clone().unwrap_or(1..=MAX_CONTROLLER_ID)
-    }
-
     /// Hosts and namespaces are looked up by bisection, so this comes first.
     pub(super) fn sort(&mut self) {
         for subsystem in &mut self.subsystems {
@@ -233,54 +150,16 @@ impl Config {
 }
 
 impl Subsystem {
-    fn check_paths(&self, ports: &BTreeMap<usize, Port>) -> Result<(), ConfigError> {
-        let mut named = self.ports.iter().flatten().chain(self.ana.iter().map(|ana| &ana.port));
-        if named.any(|port| !ports.contains_key(port)) {
-            return Err(ConfigError::Port(self.nqn.clone()));
-        }
-        let mut groups =
-            self.ana.iter().map(|ana| ana.group).chain(self.namespaces.iter().map(|it| it.ana_group));
-        if let Some(group) = groups.find(|group| !(1..=MAX_ANA_GROUP).contains(group)) {
-            return Err(ConfigError::AnaGroup(self.nqn.clone(), group));
-        }
-        let mut seen = BTreeSet::new();
-        let repeated = self.ana.iter().find(|ana| !seen.insert((ana.group, ana.port)));
-        repeated.map_or(Ok(()), |ana| Err(ConfigError::DuplicateAna(self.nqn.clone(), ana.group)))
-    }
-    fn check(&self) -> Result<(), ConfigError> {
-        if !Self::is_serial(&self.serial) {
-            return Err(ConfigError::Serial(self.nqn.clone()));
-        }
-        let mut nsids = BTreeSet::new();
-        for &Namespace { nsid, block_size, blocks, ref reservation, .. } in &self.namespaces {
-            let error = if !(1..=MAX_NSID).contains(&nsid) {
-                ConfigError::NamespaceId
-            } else if !nsids.insert(nsid) {
-                ConfigError::DuplicateNamespace
-            } else if !block_size.is_power_of_two() || !BLOCK_SIZES.contains(&block_size) {
-                ConfigError::BlockSize
-            } else if blocks == 0 {
-                ConfigError::Empty
-            } else if reservation.as_ref().is_some_and(|saved| !saved.is_consistent()) {
-                ConfigError::Reservation
-            } else {
-                continue;
-            };
-            return Err(error(self.nqn.clone(), nsid));
-        }
-        Ok(())
-    }
-
-    pub fn is_serial(text: &str) -> bool {
-        (1..=MAX_SERIAL_LEN).contains(&text.len()) && text.bytes().all(|byte| (b' '..=b'~').contains(&byte))
-    }
-
     pub(super) fn allows(&self, host: &Nqn) -> bool {
         self.allow_any_host || self.hosts.binary_search(host).is_ok()
     }
 
     pub(super) fn dhchap_keys(&self, host: &Nqn) -> &[DhchapKey] {
         self.host_keys.get(host).map_or(&[], |keys| &keys.dhchap)
+    }
+
+    pub(super) fn tls_keys(&self, host: &Nqn) -> &[TlsKey] {
+        self.host_keys.get(host).map_or(&[], |keys| &keys.tls)
     }
 
     /// Whether each of its queues has authenticated with a key that its host still has, or none needs to.
@@ -315,14 +194,11 @@ impl Subsystem {
     }
 }
 
-fn are_valid(ids: &RangeInclusive<u16>) -> bool {
-    !ids.is_empty() && *ids.start() != 0 && *ids.end() <= MAX_CONTROLLER_ID
-}
-
 impl Namespace {
     pub(super) fn is_visible_to(&self, host: &Nqn) -> bool {
         self.hosts.as_ref().is_none_or(|hosts| hosts.binary_search(host).is_ok())
     }
+
     pub fn geometry(&self) -> Geometry {
         Geometry { block_shift: self.block_size.trailing_zeros() as u8, blocks: self.blocks }
     }

@@ -1,8 +1,5 @@
 //! Connect: who may have a queue, and on which controller.
 
-use std::mem::offset_of;
-use std::ops::RangeInclusive;
-
 use shunt_nvme_spec::fabrics::{self, ANY_CONTROLLER, Connect, ConnectData};
 use shunt_nvme_spec::{Status, opcode};
 use zerocopy::{FromBytes, transmute};
@@ -192,7 +189,7 @@ impl Target {
         };
         let host_index = self.hosts.add(&attempt.host, attempt.origin.peer, (id, attempt.subsystem));
         let mut controller = Controller::new(id, host_index, attempt, now);
-        controller.set_access(views::view(&self.config, &self.ledgers, &controller), &mut self.outbox);
+        controller.set_view(views::view(&self.config, &self.ledgers, &controller), &mut self.outbox);
         self.controllers.insert((id, attempt.subsystem), controller);
         self.refresh_ana((id, attempt.subsystem));
         let (host, subsystem) = (attempt.host.nqn.clone(), attempt.subsystem_nqn.clone());
@@ -241,7 +238,7 @@ impl Target {
         };
         self.queues.insert(attempt.queue, (key, qid));
         if qid != 0 {
-            self.outbox.push(Action::View { queue: attempt.queue, view: controller.access().clone() });
+            self.outbox.push(Action::View { queue: attempt.queue, view: controller.view().clone() });
         }
         self.outbox.push(Action::Bind { queue: attempt.queue, binding });
         self.candidates.remove(attempt.queue);
@@ -260,7 +257,7 @@ impl Target {
         [host, subsystem]: [String; 2],
         reason: Refusal,
     ) {
-        let (status, result) = response(reason);
+        let (status, result) = reason.response();
         if let Some(candidate) = self.candidates.get(queue) {
             candidate.refusal = Some(status);
         }
@@ -277,74 +274,8 @@ impl Target {
         let all = [false, true].map(|is_proven| self.hosts.controllers(&attempt.host.nqn, is_proven));
         all.into_iter().flatten().filter(|key| key.1 == attempt.subsystem).map(|key| &self.controllers[key])
     }
-
-    fn own_ids(&self, subsystem: Option<usize>) -> Option<RangeInclusive<u16>> {
-        self.config.subsystem(subsystem?)?.controller_ids.clone()
-    }
-
-    fn is_id_taken(&self, id: u16, subsystem: Option<usize>) -> bool {
-        match self.own_ids(subsystem) {
-            Some(_) => self.controllers.contains_key(&(id, subsystem)),
-            None => self.controllers.range((id, None)..).next().is_some_and(|(key, _)| key.0 == id),
-        }
-    }
-
-    /// Goes round the range, so that an id rests as long as possible before it is used again. One cursor serves
-    /// all ranges, so that it alone has to outlast a restart.
-    pub(super) fn take_controller_id(&mut self, subsystem: Option<usize>) -> Option<u16> {
-        let (own, is_taken) = (self.own_ids(subsystem), |id| self.is_id_taken(id, subsystem));
-        let (first, last) = self.config.ids().into_inner();
-        let ids = own.unwrap_or(first..=last);
-        let start = wrap_into(&ids, self.next_id);
-        let (id, skipped) =
-            (start..=*ids.end()).chain(*ids.start()..start).zip(0..).find(|(id, _)| !is_taken(*id))?;
-        self.next_id =
-            first + ((u32::from(self.next_id - first) + skipped + 1) % u32::from(last - first + 1)) as u16;
-        Some(id)
-    }
-}
-
-/// `id` itself if it is in the range. Consecutive numbers go round the range.
-pub fn wrap_into(ids: &RangeInclusive<u16>, id: u16) -> u16 {
-    ids.start() + (i32::from(id) - i32::from(*ids.start())).rem_euclid(ids.len() as i32) as u16
 }
 
 fn allow(condition: bool, otherwise: Refusal) -> Result<(), Refusal> {
     if condition { Ok(()) } else { Err(otherwise) }
-}
-
-/// DNR stops a host from reconnecting for good, so it marks only what another try cannot cure.
-fn response(reason: Refusal) -> (Status, u64) {
-    const INVALID: Status = Status::CONNECT_INVALID_PARAMETERS;
-    let in_command = |offset: usize| offset as u64;
-    let in_data = |offset: usize| offset as u64 | Connect::BAD_FIELD_IN_DATA;
-    match reason {
-        Refusal::RecordFormat => (Status::CONNECT_INCOMPATIBLE_FORMAT.dnr(), 0),
-        Refusal::HostNotAllowed => (Status::CONNECT_INVALID_HOST.dnr(), 0),
-        Refusal::NeedsTls | Refusal::OtherIdentity => (Status::CONNECT_INVALID_HOST.dnr(), 0),
-        // The host may have the next key by its next try.
-        Refusal::TlsKeyRevoked => (Status::CONNECT_INVALID_HOST, 0),
-        Refusal::HostName => (INVALID.dnr(), in_data(offset_of!(ConnectData, host_nqn))),
-        Refusal::UnknownSubsystem | Refusal::DiscoveryOnly | Refusal::OtherPort => {
-            (INVALID.dnr(), in_data(offset_of!(ConnectData, subsystem_nqn)))
-        }
-        Refusal::StaticController => (INVALID.dnr(), in_data(offset_of!(ConnectData, controller_id))),
-        Refusal::QueueSize => (INVALID.dnr(), in_command(offset_of!(Connect, queue_size))),
-        Refusal::QueueId => (INVALID.dnr(), in_command(offset_of!(Connect, queue_id))),
-        // The host's controller may have just ended, and its id gone to another.
-        Refusal::UnknownController | Refusal::ControllerOnOtherPort => {
-            (INVALID, in_data(offset_of!(ConnectData, controller_id)))
-        }
-        Refusal::OtherHost => (INVALID, in_data(offset_of!(ConnectData, host_nqn))),
-        Refusal::OtherHostId => (INVALID, in_data(offset_of!(ConnectData, host_id))),
-        Refusal::NotReady => (INVALID, in_command(offset_of!(Connect, queue_id))),
-        Refusal::QueueInUse => (Status::COMMAND_SEQUENCE_ERROR, 0),
-        Refusal::TooManyControllers
-        | Refusal::TooManyForHost
-        | Refusal::TooManyForAddress
-        | Refusal::TooManyQueues
-        | Refusal::KeyRemoved
-        | Refusal::IdTaken
-        | Refusal::StillDraining => (Status::CONNECT_CONTROLLER_BUSY, 0),
-    }
 }

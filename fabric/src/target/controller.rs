@@ -10,7 +10,7 @@ use super::events::{Event, Events};
 use super::features::Features;
 use super::logs::ErrorLog;
 use super::reservations::Notifications;
-use super::{Action, CloseReason, ControllerView, Notice, Origin, Outbox, QueueKey, Refusal};
+use super::{Action, CloseReason, ControllerSummary, Notice, Origin, Outbox, QueueKey, Refusal};
 use crate::Nqn;
 use crate::io::View;
 use crate::keys::DhchapKey;
@@ -58,10 +58,10 @@ pub struct Controller {
     pub notifications: Notifications,
     pub resets: u64,
     pub has_ended: bool,
-    pub last_command: u64,
+    pub last_admin_command: u64,
     /// When a command last came on any queue.
-    pub last_keep_alive: u64,
-    access: View,
+    pub last_traffic: u64,
+    view: View,
     cc: Cc,
     is_ready: bool,
     is_resetting: bool,
@@ -86,10 +86,10 @@ impl Controller {
             ana: ana::Log::default(),
             notifications: Notifications::default(),
             resets: 0,
-            access: View::default(),
+            view: View::default(),
             has_ended: false,
-            last_command: now,
-            last_keep_alive: now,
+            last_admin_command: now,
+            last_traffic: now,
             cc: Cc(0),
             is_ready: false,
             is_resetting: false,
@@ -108,16 +108,16 @@ impl Controller {
         self.is_running() && (qid == 0 || self.io_queues.get(&qid).is_some_and(|queue| !queue.is_closing))
     }
 
-    pub fn access(&self) -> &View {
-        &self.access
+    pub fn view(&self) -> &View {
+        &self.view
     }
 
-    pub fn set_access(&mut self, view: View, outbox: &mut Outbox) {
-        if view != self.access {
+    pub fn set_view(&mut self, view: View, outbox: &mut Outbox) {
+        if view != self.view {
             for queue in self.io_queues.values().filter(|queue| !queue.is_closing) {
                 outbox.push(Action::View { queue: queue.key, view: view.clone() });
             }
-            self.access = view;
+            self.view = view;
         }
     }
 
@@ -152,9 +152,9 @@ impl Controller {
         self.io_queues.values().filter(|queue| !queue.is_closing).count()
     }
 
-    pub fn view(&self) -> ControllerView<'_> {
+    pub fn summary(&self) -> ControllerSummary<'_> {
         let io_queues = self.open_io_queues();
-        ControllerView { id: self.id, host: &self.host.nqn, subsystem: self.subsystem, io_queues }
+        ControllerSummary { id: self.id, host: &self.host.nqn, subsystem: self.subsystem, io_queues }
     }
 
     /// When the controller ends unless its host is heard from, and why.
@@ -164,11 +164,11 @@ impl Controller {
             None
         } else if self.is_running() && keep_alive > 0 {
             let lag = if self.io_queues.is_empty() { 0 } else { TRAFFIC_REPORT_LAG };
-            Some((self.last_keep_alive.saturating_add(keep_alive + lag), CloseReason::KeepAliveExpired))
+            Some((self.last_traffic.saturating_add(keep_alive + lag), CloseReason::KeepAliveExpired))
         } else if self.is_running() && !self.is_discovery() {
             None
         } else {
-            Some((self.last_command.saturating_add(IDLE_TIMEOUT), CloseReason::Idle))
+            Some((self.last_admin_command.saturating_add(IDLE_TIMEOUT), CloseReason::Idle))
         }
     }
 
@@ -223,7 +223,7 @@ impl Controller {
         }
         if self.cc.enabled() && !self.is_ready {
             self.is_ready = true;
-            self.last_keep_alive = now;
+            self.last_traffic = now;
         }
         if self.shutdown == Shutdown::Draining {
             self.shutdown = match self.subsystem {

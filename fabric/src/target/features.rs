@@ -181,7 +181,7 @@ impl Admin<'_> {
         let host_id = self.request.data.try_into().map_err(|_| Status::DATA_SGL_LENGTH_INVALID.dnr())?;
         require(host_id != [0; 16], Status::INVALID_FIELD)?;
         self.controller.host.id = host_id;
-        self.controller.set_access(views::view(self.config, self.ledgers, self.controller), self.outbox);
+        self.controller.set_view(views::view(self.config, self.ledgers, self.controller), self.outbox);
         Ok(Reply::DONE)
     }
 
@@ -201,7 +201,7 @@ impl Admin<'_> {
 
     fn set_namespace_feature(&mut self, feature: u8, value: u32) -> Result<Reply, Status> {
         let nsids: Vec<_> = match self.request.command.nsid.get() {
-            ALL_NAMESPACES => self.controller.access().iter().map(|(nsid, _)| nsid).collect(),
+            ALL_NAMESPACES => self.controller.view().iter().map(|(nsid, _)| nsid).collect(),
             nsid => vec![nsid],
         };
         nsids.iter().try_for_each(|&nsid| self.namespace(nsid).map(drop))?;

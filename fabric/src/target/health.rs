@@ -82,7 +82,7 @@ impl Target {
             let warnings = |health: &Health| controller.features.warnings(health);
             let new = warnings(&health) & !before.as_ref().map_or(0, warnings);
             let new = new & controller.features.enabled_events() as u8;
-            if new != 0 && controller.access().iter().any(|(_, access)| access.handle == handle) {
+            if new != 0 && controller.view().iter().any(|(_, access)| access.handle == handle) {
                 controller.raise(Event::Health { warnings: new }, &mut self.outbox);
             }
         }

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use super::Key;
+use super::ControllerKey;
 use super::controller::Host;
 use crate::Nqn;
 
 #[derive(Default)]
 pub struct Hosts {
     /// Each with its index. One that has proven its name shares nothing with those that only state it.
-    by_name: BTreeMap<(Nqn, bool), (usize, BTreeSet<Key>)>,
+    by_name: BTreeMap<(Nqn, bool), (usize, BTreeSet<ControllerKey>)>,
     free_indices: BTreeSet<usize>,
     by_address: BTreeMap<IpAddr, Counts>,
 }
@@ -27,12 +27,12 @@ impl Hosts {
         self.by_address.get(&address).copied().unwrap_or_default()
     }
 
-    pub fn controllers(&self, host: &Nqn, is_proven: bool) -> impl Iterator<Item = &Key> + use<'_> {
+    pub fn controllers(&self, host: &Nqn, is_proven: bool) -> impl Iterator<Item = &ControllerKey> + use<'_> {
         self.by_name.get(&(host.clone(), is_proven)).into_iter().flat_map(|(_, keys)| keys)
     }
 
     /// Returns the host's index. A new host gets the lowest that is free.
-    pub fn add(&mut self, host: &Host, address: IpAddr, key @ (_, subsystem): Key) -> usize {
+    pub fn add(&mut self, host: &Host, address: IpAddr, key @ (_, subsystem): ControllerKey) -> usize {
         let counts = self.by_address.entry(address).or_default();
         counts.all += 1;
         counts.discovery += usize::from(subsystem.is_none());
@@ -43,7 +43,7 @@ impl Hosts {
         *index
     }
 
-    pub fn remove(&mut self, host: &Host, address: IpAddr, key @ (_, subsystem): Key) {
+    pub fn remove(&mut self, host: &Host, address: IpAddr, key @ (_, subsystem): ControllerKey) {
         let counts = self.by_address.get_mut(&address).expect("it was counted");
         counts.all -= 1;
         counts.discovery -= usize::from(subsystem.is_none());

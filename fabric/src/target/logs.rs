@@ -110,7 +110,7 @@ impl Admin<'_> {
     }
 
     fn health(&self) -> Result<Health, Status> {
-        let (nsid, view) = (self.request.command.nsid.get(), self.controller.access());
+        let (nsid, view) = (self.request.command.nsid.get(), self.controller.view());
         let mut health = if [0, ALL_NAMESPACES].contains(&nsid) {
             self.meters.health(view.iter().map(|(_, access)| access.handle))
         } else {

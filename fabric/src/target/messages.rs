@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use shunt_nvme_spec::{Command, Status};
 
-use super::Reservation;
+use super::{Refusal, Reservation};
 use crate::io::View;
 use crate::{Nqn, Profile, Tag};
 
@@ -111,61 +111,6 @@ pub enum CloseReason {
     Unauthenticated,
 }
 
-/// Why a Connect failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    #[error("unknown record format")]
-    RecordFormat,
-    #[error("the host's name is not a valid NQN")]
-    HostName,
-    #[error("no such subsystem")]
-    UnknownSubsystem,
-    #[error("this port serves only discovery")]
-    DiscoveryOnly,
-    #[error("this port does not serve the subsystem")]
-    OtherPort,
-    #[error("the subsystem does not allow this host")]
-    HostNotAllowed,
-    #[error("the host must use TLS, and came in the clear")]
-    NeedsTls,
-    #[error("its TLS identity names another host or subsystem")]
-    OtherIdentity,
-    #[error("its TLS key has been revoked")]
-    TlsKeyRevoked,
-    #[error("unsupported queue size")]
-    QueueSize,
-    #[error("the queue id is out of range")]
-    QueueId,
-    #[error("controllers are dynamic, and the host asked for a particular one")]
-    StaticController,
-    #[error("the subsystem has no such controller")]
-    UnknownController,
-    #[error("the controller's admin queue is on another port")]
-    ControllerOnOtherPort,
-    #[error("the controller is another host's")]
-    OtherHost,
-    #[error("the host id differs from the controller's")]
-    OtherHostId,
-    #[error("the controller is not enabled")]
-    NotReady,
-    #[error("the target has no room for another controller")]
-    TooManyControllers,
-    #[error("the host has too many controllers")]
-    TooManyForHost,
-    #[error("the host's address has too many controllers")]
-    TooManyForAddress,
-    #[error("the host has too many I/O queues")]
-    TooManyQueues,
-    #[error("the queue id is still in use")]
-    QueueInUse,
-    #[error("the host's earlier commands are still running")]
-    StillDraining,
-    #[error("the key that it authenticated with has just been removed")]
-    KeyRemoved,
-    #[error("another controller took its id while it authenticated")]
-    IdTaken,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Notice {
     #[error("host {host} connected to {subsystem} as controller {controller}")]
@@ -204,7 +149,7 @@ pub struct Usage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ControllerView<'a> {
+pub struct ControllerSummary<'a> {
     pub id: u16,
     pub host: &'a Nqn,
     /// As in [`Binding`].

@@ -5,6 +5,16 @@
 //! to [`Target::queue_drained`] once none of its commands is at a backend. Resets, shutdowns and a host's
 //! reconnection wait for the latter, so that a late write never lands after the host's retry. Cryptography comes
 //! out of [`Target::poll_job`], to be done elsewhere.
+//!
+//! | Job | Modules |
+//! |---|---|
+//! | What goes in and out | `messages`, `outbox` |
+//! | What is served | `config`, `validation`, `changes` |
+//! | Who is let in | `connect`, `refusal`, `controller_ids`, `hosts` |
+//! | Proof of who it is | `authentication`, `candidates`, `crowd`, `channels`, `rotation` |
+//! | A controller's life | `controller`, `properties`, `events` |
+//! | Admin commands | `admin`, `identify`, `features`, `logs`, `health`, `discovery` |
+//! | What an I/O queue may do | `views`, `ana`, `reservations` |
 
 mod admin;
 mod ana;
@@ -15,6 +25,7 @@ mod channels;
 mod config;
 mod connect;
 mod controller;
+mod controller_ids;
 mod crowd;
 mod discovery;
 mod events;
@@ -26,8 +37,10 @@ mod logs;
 mod messages;
 mod outbox;
 mod properties;
+mod refusal;
 mod reservations;
 mod rotation;
+mod validation;
 mod views;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -36,21 +49,23 @@ use shunt_nvme_spec::opcode::nvm;
 use shunt_nvme_spec::{Command, Status};
 
 pub use authentication::{Job, Outcome, Ticket};
-pub use config::{Ana, Config, ConfigError, Namespace, Port, Referral, Subsystem, WriteUnits};
+pub use config::{Ana, Config, Namespace, Port, Referral, Subsystem, WriteUnits};
 pub use crowd::Crowd;
 pub use messages::{
-    Action, Binding, CloseReason, ControllerView, Notice, Origin, QueueKey, Refusal, Request, Usage,
+    Action, Binding, CloseReason, ControllerSummary, Notice, Origin, QueueKey, Request, Usage,
 };
+pub use refusal::Refusal;
 pub use reservations::{Registrant, Reservation};
 pub use shunt_nvme_spec::ana::State as AnaState;
 pub use shunt_nvme_spec::reservation::Type as ReservationType;
+pub use validation::ConfigError;
 
 use connect::Attempt;
 use controller::Controller;
 use outbox::Outbox;
 
 /// A controller's id and its subsystem. Subsystems with ranges of their own may use the same ids.
-type Key = (u16, Option<usize>);
+type ControllerKey = (u16, Option<usize>);
 
 pub struct Target {
     config: Config,
@@ -60,11 +75,11 @@ pub struct Target {
     meters: health::Meters,
     ledgers: reservations::Ledgers,
     /// A controller that has ended stays, and keeps its id, until its queues have drained.
-    controllers: BTreeMap<Key, Controller>,
+    controllers: BTreeMap<ControllerKey, Controller>,
     hosts: hosts::Hosts,
     channels: channels::Channels,
     /// The controller and queue id of each admin queue that is open, and each I/O queue not yet drained.
-    queues: BTreeMap<QueueKey, (Key, u16)>,
+    queues: BTreeMap<QueueKey, (ControllerKey, u16)>,
     /// Connects that wait for older queues or for a change, oldest first.
     held: Vec<Attempt>,
     candidates: candidates::Candidates,
@@ -98,7 +113,10 @@ impl Target {
             jobs: VecDeque::new(),
             changes: VecDeque::new(),
             transitions: Vec::new(),
-            next_id: connect::wrap_into(&config.ids(), config.first_controller_id.max(1)),
+            next_id: controller_ids::wrap_into(
+                &controller_ids::ALL,
+                config.first_controller_id.max(1).into(),
+            ),
             now: 0,
             outbox: Outbox::default(),
             config,
@@ -208,40 +226,34 @@ impl Target {
     /// An I/O queue has had a command since it was last reported.
     pub fn heard_from(&mut self, queue: QueueKey, now: u64) {
         if let Some(&(key, _)) = self.queues.get(&queue) {
-            controller(&mut self.controllers, key).last_keep_alive = now;
+            controller(&mut self.controllers, key).last_traffic = now;
         }
     }
 
     /// The controllers that have not ended, by id.
-    pub fn controllers(&self) -> impl Iterator<Item = ControllerView<'_>> {
-        self.controllers.values().filter(|controller| !controller.has_ended).map(Controller::view)
+    pub fn controllers(&self) -> impl Iterator<Item = ControllerSummary<'_>> {
+        self.controllers.values().filter(|controller| !controller.has_ended).map(Controller::summary)
     }
 
     /// The host whose queue was bound so.
     pub fn host_of(&self, binding: &Binding) -> Option<&crate::Nqn> {
-        Some(self.controllers.get(&(binding.controller, binding.subsystem))?.view().host)
+        Some(&self.controllers.get(&(binding.controller, binding.subsystem))?.host.nqn)
     }
 
-    /// Where the search for a free controller id starts. Keep it across restarts: hosts refuse an id that
-    /// one of their other paths still has.
-    pub fn next_controller_id(&self) -> u16 {
-        self.next_id
-    }
-
-    fn disconnect(&mut self, key: Key, reason: CloseReason) {
+    fn disconnect(&mut self, key: ControllerKey, reason: CloseReason) {
         let queue = self.controllers[&key].admin_queue;
         self.end(key, reason);
         self.outbox.push(Action::CloseQueue { queue, reason });
     }
 
-    fn end(&mut self, key: Key, reason: CloseReason) {
+    fn end(&mut self, key: ControllerKey, reason: CloseReason) {
         let controller = controller(&mut self.controllers, key);
         self.queues.remove(&controller.admin_queue);
         controller.end(reason, &mut self.outbox);
         self.remove_if_finished(key);
     }
 
-    fn remove_if_finished(&mut self, key: Key) {
+    fn remove_if_finished(&mut self, key: ControllerKey) {
         if self.controllers[&key].is_finished()
             && let Some(controller) = self.controllers.remove(&key)
         {
@@ -250,7 +262,7 @@ impl Target {
     }
 }
 
-fn controller(controllers: &mut BTreeMap<Key, Controller>, key: Key) -> &mut Controller {
+fn controller(controllers: &mut BTreeMap<ControllerKey, Controller>, key: ControllerKey) -> &mut Controller {
     controllers.get_mut(&key).expect("a controller outlives its queues")
 }
 

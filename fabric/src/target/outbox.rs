@@ -34,6 +34,11 @@ impl Outbox {
         self.push(Action::Complete { queue, tag, status, result, data: Vec::new() });
     }
 
+    /// With the data that the host asked for, which may be none.
+    pub fn succeed(&mut self, queue: QueueKey, tag: Tag, data: Vec<u8>) {
+        self.push(Action::Complete { queue, tag, status: Status::SUCCESS, result: 0, data });
+    }
+
     pub fn fail(&mut self, queue: QueueKey, tag: Tag, status: Status) {
         self.complete(queue, tag, status, 0);
     }

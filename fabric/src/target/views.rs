@@ -42,9 +42,9 @@ impl Target {
         let Some((subsystem, namespace)) = self.config.find(uuid) else { return false };
         let mut has_changed = false;
         for controller in self.controllers.values_mut().filter(|it| it.subsystem == Some(subsystem.number)) {
-            let known = controller.access().get(namespace.nsid);
+            let known = controller.view().get(namespace.nsid);
             if known.is_some_and(|known| *known != access(subsystem, namespace, &self.ledgers, controller)) {
-                controller.set_access(view(&self.config, &self.ledgers, controller), &mut self.outbox);
+                controller.set_view(view(&self.config, &self.ledgers, controller), &mut self.outbox);
                 has_changed = true;
             }
         }

@@ -9,4 +9,4 @@ mod schedule;
 pub use keyring::{IdentityError, Keyring};
 pub use psk::{Credential, Encoding, Psk, Version};
 pub use record::{RecordError, Records, Side};
-pub use schedule::{Session, Suite, Traffic, expand_label};
+pub use schedule::{Session, Suite, Traffic};

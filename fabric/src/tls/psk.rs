@@ -1,9 +1,7 @@
 //! From a configured key to the PSK and the identity that a handshake uses.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use openssl::pkey::PKey;
 use openssl::pkey_ctx::HkdfMode;
-use openssl::sign::Signer;
 
 use super::schedule::{Suite, hkdf, hkdf_label};
 use crate::Nqn;
@@ -60,7 +58,8 @@ impl Psk {
                 (identity.clone(), identity)
             }
             Version::V1 => {
-                let digest = digest(key.hash, &retained, &format!("{host} {subsystem} NVMe-over-Fabrics"));
+                let names = format!("{host} {subsystem} NVMe-over-Fabrics");
+                let digest = BASE64_STANDARD.encode(&*key.hash.hmac(&retained, &[names.as_bytes()]));
                 (format!("NVMe1R{hash} {host} {subsystem} {digest}"), format!("{hash} {digest}"))
             }
         };
@@ -100,10 +99,4 @@ impl Encoding {
         hkdf(suite, HkdfMode::EXTRACT_THEN_EXPAND, input, &info, &mut out);
         Some(out)
     }
-}
-
-fn digest(hash: Hash, key: &[u8], text: &str) -> String {
-    let hmac = PKey::hmac(key)
-        .and_then(|key| Signer::new(hash.digest(), &key)?.sign_oneshot_to_vec(text.as_bytes()));
-    BASE64_STANDARD.encode(hmac.expect("OpenSSL has HMAC with SHA-2"))
 }

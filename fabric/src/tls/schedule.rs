@@ -15,7 +15,7 @@ pub enum Suite {
 }
 
 impl Suite {
-    pub fn key_len(self) -> usize {
+    fn key_len(self) -> usize {
         match self {
             Self::Aes128GcmSha256 => 16,
             Self::Aes256GcmSha384 => 32,
@@ -70,20 +70,16 @@ impl Traffic {
         Self { suite: self.suite, secret: self.derive("traffic upd", self.suite.hash_len()) }
     }
 
+    /// HKDF-Expand-Label, without a context.
     fn derive(&self, label: &str, len: usize) -> Secret {
+        let info = hkdf_label(len, label, &[]).expect("the label is short");
         let mut out = Secret::zeroed(len);
-        expand_label(self.suite, &self.secret, label, &[], &mut out);
+        hkdf(self.suite, HkdfMode::EXPAND_ONLY, &self.secret, &info, &mut out);
         out
     }
 }
 
-/// HKDF-Expand-Label. `label` comes without its `tls13 `, and `context` has at most 255 bytes.
-pub fn expand_label(suite: Suite, secret: &[u8], label: &str, context: &[u8], out: &mut [u8]) {
-    let info = hkdf_label(out.len(), label, context).expect("the context fits");
-    hkdf(suite, HkdfMode::EXPAND_ONLY, secret, &info, out);
-}
-
-/// RFC 8446's HkdfLabel, unless the context is too long for one.
+/// RFC 8446's HkdfLabel, unless the context is too long for one. `label` comes without its `tls13 `.
 pub(super) fn hkdf_label(len: usize, label: &str, context: &[u8]) -> Option<Vec<u8>> {
     let label = format!("tls13 {label}");
     let (label_len, context_len) = (u8::try_from(label.len()).ok()?, u8::try_from(context.len()).ok()?);

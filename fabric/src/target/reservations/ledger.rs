@@ -16,7 +16,7 @@ use crate::capsule::require;
 use crate::limits::{MAX_WAITING_RESERVATIONS, MAX_WAITING_RESERVATIONS_PER_HOST};
 use crate::target::controller::Controller;
 use crate::target::events::Event;
-use crate::target::{Action, Key, Namespace, QueueKey, Request, Target};
+use crate::target::{Action, ControllerKey, Namespace, QueueKey, Request, Target};
 
 type Uuid = [u8; 16];
 pub type Ledgers = BTreeMap<Uuid, Ledger>;
@@ -88,7 +88,7 @@ impl Target {
         self.ledgers.retain(|uuid, ledger| uuids.contains(uuid) || !ledger.is_idle());
     }
 
-    pub(in crate::target) fn reservation_command(&mut self, key: Key, request: Request<'_>) {
+    pub(in crate::target) fn reservation_command(&mut self, key: ControllerKey, request: Request<'_>) {
         match Work::decode(request) {
             Ok(work) => self.reservation_work(key, request, work, vec![request.command.nsid.get()]),
             Err(status) => {
@@ -101,7 +101,7 @@ impl Target {
     /// Does `work` on each of the namespaces, and completes `request`.
     pub(in crate::target) fn reservation_work(
         &mut self,
-        key: Key,
+        key: ControllerKey,
         request: Request<'_>,
         work: Work,
         nsids: Vec<u32>,
@@ -239,9 +239,7 @@ impl Target {
     fn answer(&mut self, job: &Job, outcome: Result<Vec<u8>, Status>) {
         let Job { queue, tag, .. } = *job;
         match outcome {
-            Ok(data) => {
-                self.outbox.push(Action::Complete { queue, tag, status: Status::SUCCESS, result: 0, data })
-            }
+            Ok(data) => self.outbox.succeed(queue, tag, data),
             Err(status) => {
                 self.io_failed(queue, &job.command, status);
                 self.outbox.fail(queue, tag, status);

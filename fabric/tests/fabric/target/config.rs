@@ -55,6 +55,9 @@ fn identities_are_non_zero_and_unique_across_subsystems() {
 #[test]
 fn controller_ids_avoid_the_reserved_ones() {
     for (first, last) in [(0, 9), (1, 0xfff0), (9, 8)] {
-        assert_eq!(error(|config| config.controller_ids = Some(first..=last)), ConfigError::ControllerIds);
+        assert_eq!(
+            error(|config| config.subsystems[0].controller_ids = Some(first..=last)),
+            ConfigError::ControllerIds
+        );
     }
 }

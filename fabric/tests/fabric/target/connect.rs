@@ -1,5 +1,7 @@
 //! Who gets a queue, who waits for one, and which controller id they get.
 
+use std::ops::RangeInclusive;
+
 use shunt_fabric::host::command;
 use shunt_fabric::limits::*;
 use shunt_fabric::target::{Binding, Config, Notice, Refusal};
@@ -215,9 +217,15 @@ fn its_io_queues_wait_too_if_the_old_controller_ends_late() {
     assert_eq!(rig.answer(held).unwrap().result(), Ok(new.id.into()));
 }
 
+fn with_ids(ids: RangeInclusive<u16>, first_controller_id: u16) -> Rig {
+    let mut config = Config { first_controller_id, ..config() };
+    config.subsystems[0].controller_ids = Some(ids);
+    Rig::with(config)
+}
+
 #[test]
 fn controller_ids_go_round_their_range_and_skip_those_in_use() {
-    let mut rig = Rig::with(Config { controller_ids: Some(10..=12), first_controller_id: 11, ..config() });
+    let mut rig = with_ids(10..=12, 11);
     let [first, second] = [(); 2].map(|()| rig.enabled(ALICE_DB));
     let io = rig.io_queue(second, 1);
     rig.close(first.queue);
@@ -236,7 +244,7 @@ fn controller_ids_carry_on_after_a_restart() {
     let mut after = Rig::with(Config { first_controller_id: before.target.next_controller_id(), ..config() });
     assert_eq!([after.connect(ALICE_DB).id, after.connect(ALICE_DB).id], [0xffef, 1]);
     for first_controller_id in [0, 99, 0xffff] {
-        let mut rig = Rig::with(Config { controller_ids: Some(100..=199), first_controller_id, ..config() });
+        let mut rig = with_ids(100..=199, first_controller_id);
         assert!((100..=199).contains(&rig.connect(ALICE_DB).id));
     }
 }
