@@ -146,7 +146,6 @@ impl Offer {
             subsystems,
             referrals: config.referrals.iter().map(referral).collect(),
             first_controller_id: state.controller_cursor(),
-            ..target::Config::default()
         };
         fabric.check().map_err(Error::general)?;
         Ok(Self { fabric, namespaces: described, drives })

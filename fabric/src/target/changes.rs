@@ -24,20 +24,18 @@ pub struct Change {
 }
 
 impl Target {
-    /// Changes to the ports, subsystems and referrals of `config`, or else changes nothing. [`Action::Reconfigured`]
+    /// Changes to the ports, subsystems and referrals of `new`, or else changes nothing. [`Action::Reconfigured`]
     /// brings the token back when the change has finished. Changes finish in order.
     ///
     /// A port that stays keeps its address, which only [`Self::move_address`] changes.
-    pub fn reconfigure(&mut self, config: Config, now: u64) -> Result<u64, ConfigError> {
-        let Config { mut ports, mut subsystems, referrals, .. } = config;
-        for (number, port) in &mut ports {
+    pub fn reconfigure(&mut self, mut new: Config, now: u64) -> Result<u64, ConfigError> {
+        for (number, port) in &mut new.ports {
             port.address = self.config.ports.get(number).unwrap_or(port).address;
         }
         // So that `is_on` is false for a port that has gone.
-        for subsystem in &mut subsystems {
-            subsystem.ports.get_or_insert_with(|| ports.keys().copied().collect());
+        for subsystem in &mut new.subsystems {
+            subsystem.ports.get_or_insert_with(|| new.ports.keys().copied().collect());
         }
-        let mut new = Config { ports, subsystems, referrals, ..self.config.clone() };
         new.check()?;
         new.sort();
         self.check_succession(&new)?;
@@ -62,12 +60,9 @@ impl Target {
         let insecure = self.review_channels();
         for key in self.controllers.keys().copied().collect::<Vec<_>>() {
             self.update_controller(key, &old, &mut drains);
-            let dismissed = self.dismiss_if_unwelcome(key);
-            change.dismissed.extend(
-                dismissed.or_else(|| {
-                    insecure.contains(&key).then(|| self.dismiss(key, CloseReason::TlsKeyChanged))
-                }),
-            );
+            let reason =
+                self.why_unwelcome(key).or(insecure.contains(&key).then_some(CloseReason::TlsKeyChanged));
+            change.dismissed.extend(reason.map(|reason| self.dismiss(key, reason)));
         }
         change.drains = drains.into_iter().map(|(handle, news)| (self.outbox.drain(handle), news)).collect();
         self.transitions.extend(ana::transitions(&old, &self.config, change.token, now));
@@ -112,19 +107,19 @@ impl Target {
         }
     }
 
-    /// Returns the admin queue of a controller that its subsystem no longer serves.
-    fn dismiss_if_unwelcome(&mut self, key: ControllerKey) -> Option<QueueKey> {
+    /// Why its subsystem no longer serves a controller.
+    fn why_unwelcome(&self, key: ControllerKey) -> Option<CloseReason> {
         let controller = &self.controllers[&key];
-        let reason = match self.config.subsystem(controller.subsystem?) {
-            None => CloseReason::SubsystemRemoved,
-            Some(subsystem) if !subsystem.allows(&controller.host.nqn) => CloseReason::HostRevoked,
-            Some(subsystem) if !subsystem.is_on(controller.origin.port) => CloseReason::PortWithdrawn,
-            Some(subsystem) if !subsystem.is_convinced_by(controller) => CloseReason::KeysChanged,
-            Some(_) => return None,
-        };
-        Some(self.dismiss(key, reason))
+        match self.config.subsystem(controller.subsystem?) {
+            None => Some(CloseReason::SubsystemRemoved),
+            Some(subsystem) if !subsystem.allows(&controller.host.nqn) => Some(CloseReason::HostRevoked),
+            Some(subsystem) if !subsystem.is_on(controller.origin.port) => Some(CloseReason::PortWithdrawn),
+            Some(subsystem) if !subsystem.is_convinced_by(controller) => Some(CloseReason::KeysChanged),
+            Some(_) => None,
+        }
     }
 
+    /// Returns its admin queue.
     fn dismiss(&mut self, key: ControllerKey, reason: CloseReason) -> QueueKey {
         let Controller { admin_queue, has_ended, .. } = self.controllers[&key];
         if !has_ended {
