@@ -19,6 +19,8 @@ pub(crate) use verifier::{Verdict, Verifier};
 pub enum Failure {
     #[error("the response does not match the key")]
     WrongResponse,
+    #[error("the host's challenge is the controller's own")]
+    Reflected,
     #[error("there is no dhchap_key for this host")]
     NoKey,
     #[error("the host wants the controller to authenticate, and there is no dhchap_ctrl_key for it")]

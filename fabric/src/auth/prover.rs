@@ -21,8 +21,8 @@ pub struct Prover {
 enum State {
     New,
     Negotiated,
-    /// With the response that the controller owes, if it was challenged.
-    Replied(Option<Secret>),
+    /// With the hash, and the response that the controller owes if it was challenged.
+    Replied(Hash, Option<Secret>),
     Ended(Result<(), Failure>),
 }
 
@@ -83,8 +83,11 @@ impl Prover {
                 let group = self.keys.groups().find(|it| it.id() == group).ok_or(Failure::Group)?;
                 self.reply(hash, group, &challenge, public)
             }
-            (Message::Success1 { .. }, State::Replied(None)) => Ok(Move::End(Ok(()))),
-            (Message::Success1 { response, .. }, State::Replied(Some(owed))) => {
+            (Message::Success1 { hash_len, .. }, State::Replied(hash, _)) if hash_len != hash.size() => {
+                Err(Failure::Payload)
+            }
+            (Message::Success1 { .. }, State::Replied(_, None)) => Ok(Move::End(Ok(()))),
+            (Message::Success1 { response, .. }, State::Replied(_, Some(owed))) => {
                 ensure(Secret::from(response.ok_or(Failure::NoResponse)?) == owed, Failure::WrongResponse)?;
                 Ok(self.send(&Message::Success2))
             }
@@ -105,7 +108,8 @@ impl Prover {
         let terms = Terms { host: &self.host, subsystem: &self.subsystem, transaction, hash, shared };
         let response = &terms.host_response(&self.keys.dhchap[0], theirs);
         let ours = self.keys.dhchap_ctrl.first().map(|key| (key, Challenge::new(hash)));
-        self.state = State::Replied(ours.as_ref().map(|(key, ours)| terms.controller_response(key, ours)));
+        self.state =
+            State::Replied(hash, ours.as_ref().map(|(key, ours)| terms.controller_response(key, ours)));
         let challenge = ours.map(|(_, ours)| ours);
         Ok(self.send(&Message::Reply { response, challenge, public: &exponent.public_value() }))
     }

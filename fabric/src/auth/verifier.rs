@@ -98,7 +98,8 @@ impl Verifier {
             ) => {
                 is_same?;
                 let is_reflected = theirs.as_ref().is_some_and(|theirs| theirs.value == challenge.value);
-                ensure(response.len() == hash.size() && !is_reflected, Failure::Payload)?;
+                ensure(response.len() == hash.size(), Failure::Payload)?;
+                ensure(!is_reflected, Failure::Reflected)?;
                 let shared = exponent.shared_secret(public)?;
                 let terms = Terms { host: &self.host, subsystem: &self.subsystem, transaction, hash, shared };
                 let (key, proof) = judge(&terms, keys, &challenge, response, theirs.as_ref())?;

@@ -8,8 +8,9 @@ use super::controller::Controller;
 use super::discovery::Directory;
 use super::health::Meters;
 use super::reservations::{Ledgers, Work};
-use super::{Config, ControllerKey, Outbox, Request, Subsystem, Target, controller};
-use crate::capsule::{check_flags, require};
+use super::{Config, ControllerKey, Namespace, Outbox, Request, Subsystem, Target, controller};
+use crate::capsule::require;
+use crate::limits::MAX_NSID;
 
 /// The admin commands of an I/O controller. A discovery controller lacks only Abort.
 pub const OPCODES: [u8; 7] = [
@@ -21,6 +22,9 @@ pub const OPCODES: [u8; 7] = [
     admin::ASYNC_EVENT_REQUEST,
     admin::KEEP_ALIVE,
 ];
+
+/// The only type of Fabrics command that is neither supported nor reserved.
+const DISCONNECT: u8 = 0x08;
 
 /// One command, with all that it may read or change.
 pub struct Admin<'a> {
@@ -88,13 +92,14 @@ impl Target {
 impl Admin<'_> {
     fn run(&mut self) -> Result<Reply, Status> {
         let command = self.request.command;
-        check_flags(command)?;
+        self.request.check_flags()?;
         if command.opcode == opcode::FABRICS {
             return match command.fabrics_type() {
                 fabrics::PROPERTY_GET => self.get_property(),
                 fabrics::PROPERTY_SET => self.set_property(),
                 fabrics::CONNECT => Err(Status::COMMAND_SEQUENCE_ERROR.dnr()),
-                _ => Err(Status::INVALID_OPCODE.dnr()),
+                DISCONNECT => Err(Status::INVALID_OPCODE.dnr()),
+                _ => Err(Status::INVALID_FIELD.dnr()),
             };
         }
         require(self.controller.is_running(), Status::COMMAND_SEQUENCE_ERROR)?;
@@ -109,6 +114,17 @@ impl Admin<'_> {
             admin::KEEP_ALIVE => Ok(Reply::DONE),
             _ => Err(Status::INVALID_OPCODE.dnr()),
         }
+    }
+
+    /// The namespace, or none if it could exist but the host does not see it.
+    pub fn namespace(&self, nsid: u32) -> Result<Option<&Namespace>, Status> {
+        require((1..=MAX_NSID).contains(&nsid), Status::INVALID_NAMESPACE)?;
+        let found = self.subsystem.and_then(|subsystem| subsystem.namespace(nsid));
+        Ok(found.filter(|namespace| namespace.is_visible_to(&self.controller.host.nqn)))
+    }
+
+    pub fn active_namespace(&self, nsid: u32) -> Result<&Namespace, Status> {
+        self.namespace(nsid)?.ok_or(Status::INVALID_FIELD.dnr())
     }
 
     /// Only an event request is aborted. Any other command runs to its end, as the specification allows.

@@ -78,6 +78,12 @@ impl Log {
         is_news && next > 0
     }
 
+    /// After a reset the log's count is 0, and each group's 1.
+    pub fn restart_counts(&mut self) {
+        self.change_count = Some(0);
+        self.groups.values_mut().for_each(|group| group.change_count = 1);
+    }
+
     pub fn page(&self, groups_only: bool) -> Vec<u8> {
         let header = ana::Header {
             change_count: self.change_count.unwrap_or(0).into(),

@@ -6,12 +6,12 @@ use zerocopy::{FromBytes, transmute};
 
 use super::controller::{Controller, Host};
 use super::{Action, Binding, Notice, Origin, QueueKey, Refusal, Request, Target, controller, views};
-use crate::capsule::{check_flags, require};
+use crate::capsule::require;
 use crate::keys::DhchapKey;
 use crate::limits::{
     CONNECT_HOLD, MAX_CONTROLLERS, MAX_CONTROLLERS_PER_ADDRESS, MAX_CONTROLLERS_PER_HOST,
     MAX_DISCOVERY_CONTROLLERS, MAX_DISCOVERY_CONTROLLERS_PER_ADDRESS, MAX_HELD_CONNECTS,
-    MAX_IO_QUEUES_PER_HOST, MAX_QUEUE_SIZE, MIN_ADMIN_QUEUE_SIZE, MIN_IO_QUEUE_SIZE,
+    MAX_IO_QUEUES_PER_HOST, MAX_QUEUE_SIZE, MIN_IO_QUEUE_SIZE,
 };
 use crate::{Nqn, Tag, nqn};
 
@@ -72,7 +72,6 @@ impl Target {
         let is_connect = command.opcode == opcode::FABRICS && command.fabrics_type() == fabrics::CONNECT;
         let is_first = self.held.iter().all(|attempt| attempt.queue != request.queue);
         require(is_connect && is_first, Status::COMMAND_SEQUENCE_ERROR)?;
-        check_flags(command)?;
         ConnectData::ref_from_bytes(request.data).map_err(|_| Status::DATA_SGL_LENGTH_INVALID.dnr())
     }
 
@@ -84,6 +83,7 @@ impl Target {
         data: &ConnectData,
         now: u64,
     ) -> Result<Attempt, Refusal> {
+        request.check_flags().map_err(|_| Refusal::Flags)?;
         allow(command.record_format == 0, Refusal::RecordFormat)?;
         // `spdk_nvme_perf` gives no name unless told one.
         let host = match data.host_nqn[0] {
@@ -93,8 +93,10 @@ impl Target {
         let subsystem_nqn = Nqn::from_wire(&data.subsystem_nqn).map_err(|_| Refusal::UnknownSubsystem)?;
         let subsystem = self.find_subsystem(&subsystem_nqn, &host, request.origin)?;
         let is_admin = command.queue_id == 0;
-        let least = if is_admin { MIN_ADMIN_QUEUE_SIZE } else { MIN_IO_QUEUE_SIZE };
-        allow((least - 1..MAX_QUEUE_SIZE).contains(&command.queue_size.get()), Refusal::QueueSize)?;
+        allow(
+            (MIN_IO_QUEUE_SIZE - 1..MAX_QUEUE_SIZE).contains(&command.queue_size.get()),
+            Refusal::QueueSize,
+        )?;
         allow(!is_admin || data.controller_id == ANY_CONTROLLER, Refusal::StaticController)?;
         allow(is_admin || subsystem.is_some(), Refusal::QueueId)?;
         Ok(Attempt {
@@ -160,6 +162,7 @@ impl Target {
     fn must_authenticate(&self, attempt: &Attempt) -> Result<bool, Refusal> {
         let subsystem = attempt.subsystem.and_then(|number| self.config.subsystem(number));
         let keys = subsystem.map_or(&[][..], |subsystem| subsystem.dhchap_keys(&attempt.host.nqn));
+        allow(keys.is_empty() || attempt.host.nqn != attempt.subsystem_nqn, Refusal::SameName)?;
         match &attempt.proof {
             Some(proof) => allow(keys.contains(&proof.key), Refusal::KeyRemoved).map(|()| false),
             None => Ok(!keys.is_empty()),

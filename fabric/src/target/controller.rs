@@ -80,7 +80,7 @@ impl Controller {
             origin: attempt.origin,
             admin_queue: attempt.queue,
             keys: attempt.proof.iter().map(|proof| (0, proof.key.clone())).collect(),
-            features: Features::new(attempt.command.keep_alive_ms.get()),
+            features: Features::new(attempt.command.keep_alive_ms.get(), attempt.subsystem.is_none()),
             events: Events::default(),
             errors: ErrorLog::default(),
             ana: ana::Log::default(),
@@ -205,9 +205,12 @@ impl Controller {
         self.shutdown = Shutdown::None;
         self.close_io_queues(CloseReason::Reset, outbox);
         self.features.reset();
+        self.errors.clear();
+        self.ana.restart_counts();
         self.notifications = Notifications::default();
         self.resets += 1;
-        // The transport holds a tag for each. Hosts do not post a request again after this status.
+        // The specification has these go unanswered, but the transport holds a tag for each.
+        // Hosts do not post a request again after this status.
         for tag in std::mem::take(&mut self.events).into_requests() {
             outbox.fail(self.admin_queue, tag, Status::ABORTED_SQ_DELETION);
         }

@@ -30,9 +30,12 @@ impl Event {
         const HEALTH: u8 = 1;
         const NOTICE: u8 = 2;
         const COMMAND_SET: u8 = 6;
+        const SPARE_AND_TEMPERATURE: u8 = Health::SPARE_WARNING | Health::TEMPERATURE_WARNING;
         match self {
             Self::Health { warnings: Health::TEMPERATURE_WARNING } => [HEALTH, 1, log::HEALTH],
-            Self::Health { warnings: Health::SPARE_WARNING } => [HEALTH, 2, log::HEALTH],
+            Self::Health { warnings: Health::SPARE_WARNING | SPARE_AND_TEMPERATURE } => {
+                [HEALTH, 2, log::HEALTH]
+            }
             Self::Health { .. } => [HEALTH, 0, log::HEALTH],
             Self::NamespaceChanged => [NOTICE, 0, log::CHANGED_NAMESPACES],
             Self::AnaChanged => [NOTICE, 3, log::ANA],

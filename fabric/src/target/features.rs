@@ -2,10 +2,11 @@
 
 use shunt_nvme_spec::Status;
 use shunt_nvme_spec::features::{self as id, select};
-use shunt_nvme_spec::log::Health;
+use shunt_nvme_spec::log::{self, Health};
+use zerocopy::little_endian::U32;
 
 use super::admin::{Admin, Reply};
-use super::events::{DISCOVERY_NOTICES, IO_NOTICES};
+use super::events::{DISCOVERY_NOTICES, Event, IO_NOTICES};
 use super::{Namespace, views};
 use crate::capsule::require;
 use crate::io::ALL_NAMESPACES;
@@ -30,36 +31,51 @@ const IO_FEATURES: &[u8] = &[
     id::RESERVATION_MASK,
     id::RESERVATION_PERSISTENCE,
 ];
-const NAMESPACE_FEATURES: [u8; 2] = [id::RESERVATION_MASK, id::RESERVATION_PERSISTENCE];
+const DISCOVERY_FEATURES: &[u8] = &[id::ASYNC_EVENT_CONFIG, id::KEEP_ALIVE_TIMER];
+const FIXED_FEATURES: [u8; 5] = [
+    id::ARBITRATION,
+    id::POWER_MANAGEMENT,
+    id::ERROR_RECOVERY,
+    id::VOLATILE_WRITE_CACHE,
+    id::WRITE_ATOMICITY,
+];
+const RESERVATION_FEATURES: [u8; 2] = [id::RESERVATION_MASK, id::RESERVATION_PERSISTENCE];
 /// In dword 11 of the host identifier feature.
 const EXTENDED_HOST_ID: u32 = 1;
-const DISCOVERY_FEATURES: &[u8] = &[id::ASYNC_EVENT_CONFIG, id::KEEP_ALIVE_TIMER];
 
 /// The values that a host can change.
 #[derive(Clone, Copy)]
 pub struct Features {
     /// As Connect gave it.
     default_keep_alive_ms: u32,
+    default_events: u32,
     keep_alive_ms: u32,
-    io_queues: u16,
+    /// Once the host has been told a number, it holds until a reset.
+    io_queues: Option<u16>,
     enabled_events: u32,
     /// Over and under, in kelvins.
     temperature_thresholds: [u16; 2],
 }
 
 impl Features {
-    pub fn new(keep_alive_ms: u32) -> Self {
+    /// A keep-alive timeout is how a host asks discovery for notices.
+    pub fn new(keep_alive_ms: u32, is_discovery: bool) -> Self {
+        Self::defaults(keep_alive_ms, if is_discovery && keep_alive_ms != 0 { DISCOVERY_NOTICES } else { 0 })
+    }
+
+    fn defaults(keep_alive_ms: u32, enabled_events: u32) -> Self {
         Self {
             default_keep_alive_ms: keep_alive_ms,
+            default_events: enabled_events,
             keep_alive_ms,
-            io_queues: MAX_IO_QUEUES,
-            enabled_events: 0,
+            io_queues: None,
+            enabled_events,
             temperature_thresholds: [u16::MAX, 0],
         }
     }
 
     pub fn reset(&mut self) {
-        *self = Self::new(self.default_keep_alive_ms);
+        *self = Self::defaults(self.default_keep_alive_ms, self.default_events);
     }
 
     pub fn keep_alive_ms(&self) -> u32 {
@@ -67,7 +83,7 @@ impl Features {
     }
 
     pub fn io_queues(&self) -> u16 {
-        self.io_queues
+        self.io_queues.unwrap_or(MAX_IO_QUEUES)
     }
 
     pub fn enabled_events(&self) -> u32 {
@@ -81,6 +97,10 @@ impl Features {
         health.critical_warning | if is_outside { Health::TEMPERATURE_WARNING } else { 0 }
     }
 
+    pub fn enabled_warnings(&self, health: &Health) -> u8 {
+        self.warnings(health) & self.enabled_events as u8
+    }
+
     fn get(&self, feature: u8, dword11: u32) -> Result<u32, Status> {
         const NO_BURST_LIMIT: u32 = 0b111;
         Ok(match feature {
@@ -89,7 +109,7 @@ impl Features {
             // Turning it off would promise that every write is durable.
             id::VOLATILE_WRITE_CACHE => 1,
             id::TEMPERATURE_THRESHOLD => self.temperature_thresholds[threshold(dword11)?].into(),
-            id::NUMBER_OF_QUEUES => u32::from(self.io_queues - 1) * 0x1_0001,
+            id::NUMBER_OF_QUEUES => u32::from(self.io_queues() - 1) * 0x1_0001,
             id::ASYNC_EVENT_CONFIG => self.enabled_events,
             id::KEEP_ALIVE_TIMER => self.keep_alive_ms(),
             _ => return Err(Status::INVALID_FIELD.dnr()),
@@ -97,9 +117,13 @@ impl Features {
     }
 }
 
-fn is_changeable(feature: u8) -> bool {
-    [id::TEMPERATURE_THRESHOLD, id::NUMBER_OF_QUEUES, id::ASYNC_EVENT_CONFIG, id::KEEP_ALIVE_TIMER]
-        .contains(&feature)
+fn is_per_namespace(feature: u8) -> bool {
+    feature == id::ERROR_RECOVERY || RESERVATION_FEATURES.contains(&feature)
+}
+
+fn capabilities(feature: u8) -> u32 {
+    let changeable = if FIXED_FEATURES.contains(&feature) { 0 } else { id::CHANGEABLE };
+    changeable | if is_per_namespace(feature) { id::PER_NAMESPACE } else { 0 }
 }
 
 /// Which threshold dword 11 selects. Only the composite temperature has any.
@@ -111,7 +135,19 @@ fn threshold(dword11: u32) -> Result<usize, Status> {
 }
 
 impl Admin<'_> {
-    pub fn supported_features(&self) -> &'static [u8] {
+    /// The features supported and effects log.
+    pub fn feature_effects(&self) -> [U32; 256] {
+        const NAMESPACE_SCOPE: u32 = 1 << 20;
+        const CONTROLLER_SCOPE: u32 = 1 << 21;
+        let mut effects = [U32::ZERO; 256];
+        for &feature in self.supported_features() {
+            let scope = if is_per_namespace(feature) { NAMESPACE_SCOPE } else { CONTROLLER_SCOPE };
+            effects[usize::from(feature)].set(log::SUPPORTED | scope);
+        }
+        effects
+    }
+
+    fn supported_features(&self) -> &'static [u8] {
         if self.subsystem.is_some() { IO_FEATURES } else { DISCOVERY_FEATURES }
     }
 
@@ -123,20 +159,14 @@ impl Admin<'_> {
 
     pub fn get_features(&self) -> Result<Reply, Status> {
         let (feature, dword11) = (self.feature()?, self.request.command.cdw11.get());
-        let (mut values, is_per_namespace) =
-            (self.controller.features, NAMESPACE_FEATURES.contains(&feature));
+        let (mut values, is_reservations) =
+            (self.controller.features, RESERVATION_FEATURES.contains(&feature));
         match self.request.command.cdw10.get() >> 8 & 7 {
-            select::CURRENT if is_per_namespace => return self.get_namespace_feature(feature),
-            select::DEFAULT | select::SAVED if is_per_namespace => return Ok(Reply::DONE),
-            select::CAPABILITIES if is_per_namespace => {
-                return Ok(Reply::Result((id::CHANGEABLE | id::PER_NAMESPACE).into()));
-            }
+            select::CURRENT if is_reservations => return self.get_reservation_feature(feature),
+            select::DEFAULT | select::SAVED if is_reservations => return Ok(Reply::DONE),
             select::CURRENT => {}
             select::DEFAULT | select::SAVED => values.reset(),
-            select::CAPABILITIES if is_changeable(feature) => {
-                return Ok(Reply::Result(id::CHANGEABLE.into()));
-            }
-            select::CAPABILITIES => return Ok(Reply::DONE),
+            select::CAPABILITIES => return Ok(Reply::Result(capabilities(feature).into())),
             _ => return Err(Status::INVALID_FIELD.dnr()),
         }
         if feature == id::HOST_IDENTIFIER && dword11 & EXTENDED_HOST_ID != 0 {
@@ -156,12 +186,13 @@ impl Admin<'_> {
             self.request.data.is_empty() && self.request.reply_len == 0,
             Status::DATA_SGL_LENGTH_INVALID,
         )?;
-        if NAMESPACE_FEATURES.contains(&feature) {
-            return self.set_namespace_feature(feature, value);
+        if RESERVATION_FEATURES.contains(&feature) {
+            return self.set_reservation_feature(feature, value);
         }
         let offered = if self.subsystem.is_some() { HEALTH_WARNINGS | IO_NOTICES } else { DISCOVERY_NOTICES };
         let names_no_namespace = [0, ALL_NAMESPACES].contains(&command.nsid.get());
-        require(names_no_namespace || feature == id::ERROR_RECOVERY, Status::FEATURE_NOT_NAMESPACE_SPECIFIC)?;
+        require(names_no_namespace || is_per_namespace(feature), Status::FEATURE_NOT_NAMESPACE_SPECIFIC)?;
+        let known_warnings = self.enabled_warnings();
         let values = &mut self.controller.features;
         match feature {
             id::NUMBER_OF_QUEUES => return self.set_number_of_queues(value),
@@ -170,6 +201,11 @@ impl Admin<'_> {
             id::ASYNC_EVENT_CONFIG => values.enabled_events = value & offered,
             id::KEEP_ALIVE_TIMER => values.keep_alive_ms = value,
             _ => require(values.get(feature, value)? == value, Status::FEATURE_NOT_CHANGEABLE)?,
+        }
+        // A warning is news when a threshold brings it about, or when it holds as it is enabled.
+        let warnings = self.enabled_warnings() & !known_warnings;
+        if warnings != 0 {
+            self.controller.events.raise(Event::Health { warnings });
         }
         Ok(Reply::DONE)
     }
@@ -185,26 +221,27 @@ impl Admin<'_> {
         Ok(Reply::DONE)
     }
 
-    fn namespace(&self, nsid: u32) -> Result<&Namespace, Status> {
+    fn reachable_namespace(&self, nsid: u32) -> Result<&Namespace, Status> {
+        self.active_namespace(nsid)?;
         self.subsystem.ok_or(Status::INVALID_FIELD.dnr())?.reachable(nsid, self.controller)
     }
 
-    fn get_namespace_feature(&self, feature: u8) -> Result<Reply, Status> {
+    fn get_reservation_feature(&self, feature: u8) -> Result<Reply, Status> {
         let nsid = self.request.command.nsid.get();
         require(nsid != ALL_NAMESPACES, Status::INVALID_FIELD)?;
-        let uuid = self.namespace(nsid)?.uuid;
+        let uuid = self.reachable_namespace(nsid)?.uuid;
         Ok(Reply::Result(match feature {
             id::RESERVATION_MASK => self.controller.notifications.mask(nsid).into(),
             _ => self.ledgers[&uuid].persists.into(),
         }))
     }
 
-    fn set_namespace_feature(&mut self, feature: u8, value: u32) -> Result<Reply, Status> {
+    fn set_reservation_feature(&mut self, feature: u8, value: u32) -> Result<Reply, Status> {
         let nsids: Vec<_> = match self.request.command.nsid.get() {
             ALL_NAMESPACES => self.controller.view().iter().map(|(nsid, _)| nsid).collect(),
             nsid => vec![nsid],
         };
-        nsids.iter().try_for_each(|&nsid| self.namespace(nsid).map(drop))?;
+        nsids.iter().try_for_each(|&nsid| self.reachable_namespace(nsid).map(drop))?;
         if feature == id::RESERVATION_PERSISTENCE && !nsids.is_empty() {
             return Ok(Reply::SetPersistence { persists: value & 1 != 0, nsids });
         }
@@ -217,7 +254,7 @@ impl Admin<'_> {
         require(submission.max(completion) < u16::MAX, Status::INVALID_FIELD)?;
         require(self.controller.open_io_queues() == 0, Status::COMMAND_SEQUENCE_ERROR)?;
         let values = &mut self.controller.features;
-        values.io_queues = (submission.min(completion) + 1).min(MAX_IO_QUEUES);
+        values.io_queues.get_or_insert((submission.min(completion) + 1).min(MAX_IO_QUEUES));
         Ok(Reply::Result(values.get(id::NUMBER_OF_QUEUES, 0)?.into()))
     }
 }

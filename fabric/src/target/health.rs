@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use shunt_nvme_spec::Status;
 use shunt_nvme_spec::log::Health;
 use zerocopy::FromZeros;
 
+use super::admin::Admin;
 use super::events::Event;
 use super::{Target, Usage};
+use crate::io::ALL_NAMESPACES;
 
 /// By handle.
 #[derive(Default)]
@@ -22,7 +25,7 @@ impl Meters {
     }
 
     /// The sum of the namespaces' counts, and the worst of their conditions.
-    pub fn health(&self, handles: impl Iterator<Item = usize>) -> Health {
+    fn health(&self, handles: impl Iterator<Item = usize>) -> Health {
         handles.map(|handle| self.of(handle)).reduce(merge).unwrap_or_else(|| counted(Usage::default()))
     }
 
@@ -70,6 +73,27 @@ fn merge(a: Health, b: Health) -> Health {
     }
 }
 
+impl Admin<'_> {
+    pub fn health(&self) -> Result<Health, Status> {
+        let mut health = match self.request.command.nsid.get() {
+            0 | ALL_NAMESPACES => self.overall_health(),
+            nsid => self.meters.of(self.active_namespace(nsid)?.handle),
+        };
+        health.critical_warning = self.controller.features.warnings(&health);
+        health.error_entries.set(self.controller.errors.count().into());
+        Ok(health)
+    }
+
+    /// Those that hold now, and that the host has asked to hear of.
+    pub fn enabled_warnings(&self) -> u8 {
+        self.controller.features.enabled_warnings(&self.overall_health())
+    }
+
+    fn overall_health(&self) -> Health {
+        self.meters.health(self.controller.view().iter().map(|(_, access)| access.handle))
+    }
+}
+
 impl Target {
     pub fn set_usage(&mut self, handle: usize, usage: Usage) {
         self.meters.usage.insert(handle, usage);
@@ -79,9 +103,8 @@ impl Target {
     pub fn set_health(&mut self, handle: usize, health: Health) {
         let before = self.meters.reported.insert(handle, health);
         for controller in self.controllers.values_mut() {
-            let warnings = |health: &Health| controller.features.warnings(health);
+            let warnings = |health: &Health| controller.features.enabled_warnings(health);
             let new = warnings(&health) & !before.as_ref().map_or(0, warnings);
-            let new = new & controller.features.enabled_events() as u8;
             if new != 0 && controller.view().iter().any(|(_, access)| access.handle == handle) {
                 controller.raise(Event::Health { warnings: new }, &mut self.outbox);
             }

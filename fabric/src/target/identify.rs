@@ -34,10 +34,10 @@ impl Admin<'_> {
         }
         let subsystem = self.subsystem.ok_or(Status::INVALID_FIELD.dnr())?;
         let is_nvm = (command.cdw11.get() >> 24) as u8 == identify::CSI_NVM;
-        // A namespace that could exist but does not is all zeros.
         let host = &self.controller.host.nqn;
+        // A namespace that could exist but does not is all zeros.
         let describe = |describe: &dyn Fn(&Namespace) -> Reply| {
-            Ok(find(subsystem, host, nsid)?.map_or_else(|| page(Vec::new()), describe))
+            Ok(self.namespace(nsid)?.map_or_else(|| page(Vec::new()), describe))
         };
         match structure {
             cns::NAMESPACE => {
@@ -46,9 +46,7 @@ impl Admin<'_> {
             cns::INDEPENDENT_NAMESPACE => describe(&independent_namespace),
             // All of it is about protection information.
             cns::COMMAND_SET_NAMESPACE if is_nvm => describe(&|_| page(Vec::new())),
-            cns::NAMESPACE_DESCRIPTORS => {
-                find(subsystem, host, nsid)?.map(descriptors).ok_or(Status::INVALID_FIELD.dnr())
-            }
+            cns::NAMESPACE_DESCRIPTORS => self.active_namespace(nsid).map(descriptors),
             cns::ACTIVE_NAMESPACES => active_namespaces(subsystem, host, nsid),
             cns::COMMAND_SET_ACTIVE_NAMESPACES if is_nvm => active_namespaces(subsystem, host, nsid),
             cns::COMMAND_SET_CONTROLLER if is_nvm => Ok(nvm_controller()),
@@ -125,11 +123,6 @@ fn nvm_controller() -> Reply {
     id.dmrsl.set(MAX_DEALLOCATE_BLOCKS);
     id.dmsl.set(u64::from(id.dmrl) * u64::from(MAX_DEALLOCATE_BLOCKS));
     Reply::of(&id)
-}
-
-fn find<'a>(subsystem: &'a Subsystem, host: &Nqn, nsid: u32) -> Result<Option<&'a Namespace>, Status> {
-    require((1..=MAX_NSID).contains(&nsid), Status::INVALID_NAMESPACE)?;
-    Ok(subsystem.namespace(nsid).filter(|namespace| namespace.is_visible_to(host)))
 }
 
 fn attributes(namespace: &Namespace) -> u8 {

@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use shunt_nvme_spec::log::{self, CommandEffects, ErrorEntry, FirmwareSlots, Health};
+use shunt_nvme_spec::log::{self, CommandEffects, ErrorEntry, FirmwareSlots};
 use shunt_nvme_spec::opcode::{self, nvm};
-use shunt_nvme_spec::{Command, Status, ana, identify};
+use shunt_nvme_spec::{Command, Status, ana};
 use zerocopy::little_endian::U32;
 use zerocopy::{FromZeros, IntoBytes};
 
@@ -13,7 +13,6 @@ use super::events::Event;
 use super::identify::FIRMWARE;
 use super::padded;
 use crate::capsule::require;
-use crate::io::ALL_NAMESPACES;
 use crate::limits::{ERROR_LOG_ENTRIES, MAX_NSID, MAX_TRANSFER};
 
 const IO_PAGES: &[u8] = &[
@@ -60,6 +59,15 @@ impl ErrorLog {
         });
     }
 
+    /// The count goes on.
+    pub fn clear(&mut self) {
+        self.entries.clear();
+    }
+
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
     fn page(&self) -> Vec<u8> {
         let bytes = self.entries.iter().flat_map(ErrorEntry::as_bytes).copied();
         zero_filled(bytes, ERROR_LOG_ENTRIES * size_of::<ErrorEntry>())
@@ -89,9 +97,8 @@ impl Admin<'_> {
     fn page(&self, id: u8) -> Result<Vec<u8>, Status> {
         let (command, controller) = (self.request.command, &*self.controller);
         let pages = if self.subsystem.is_some() { IO_PAGES } else { DISCOVERY_PAGES };
-        require(pages.contains(&id), Status::INVALID_LOG_PAGE)?;
-        let is_nvm = (command.cdw14.get() >> 24) as u8 == identify::CSI_NVM;
         Ok(match id {
+            _ if !pages.contains(&id) => return Err(Status::INVALID_LOG_PAGE.dnr()),
             log::SUPPORTED_PAGES => supported(pages).as_bytes().to_vec(),
             log::ERROR => controller.errors.page(),
             log::HEALTH => self.health()?.as_bytes().to_vec(),
@@ -102,24 +109,11 @@ impl Admin<'_> {
                 controller.events.changed_namespaces.iter().flat_map(|nsid| nsid.to_le_bytes()),
                 CHANGED_LIST_LEN,
             ),
-            log::COMMAND_EFFECTS if is_nvm => command_effects().as_bytes().to_vec(),
-            log::FEATURE_EFFECTS => supported(self.supported_features()).as_bytes().to_vec(),
+            log::COMMAND_EFFECTS => command_effects().as_bytes().to_vec(),
+            log::FEATURE_EFFECTS => self.feature_effects().as_bytes().to_vec(),
             log::DISCOVERY => self.directory.page(self.config, &controller.host.nqn, controller.origin),
-            _ => return Err(Status::INVALID_FIELD.dnr()),
+            _ => unreachable!("each page in the lists is built"),
         })
-    }
-
-    fn health(&self) -> Result<Health, Status> {
-        let (nsid, view) = (self.request.command.nsid.get(), self.controller.view());
-        let mut health = if [0, ALL_NAMESPACES].contains(&nsid) {
-            self.meters.health(view.iter().map(|(_, access)| access.handle))
-        } else {
-            let access = view.get(nsid).ok_or(Status::INVALID_NAMESPACE.dnr())?;
-            self.meters.health([access.handle].into_iter())
-        };
-        health.critical_warning = self.controller.features.warnings(&health);
-        health.error_entries.set(self.controller.errors.count.into());
-        Ok(health)
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use shunt_nvme_spec::{Command, Status};
+use shunt_nvme_spec::{Command, Status, opcode};
 
 use super::{Refusal, Reservation};
+use crate::capsule::{FUSE, PSDT, check_flags, require};
 use crate::io::View;
 use crate::{Nqn, Profile, Tag};
 
@@ -37,6 +38,18 @@ pub struct Request<'a> {
     pub data: &'a [u8],
     /// The length of a [`Transfer::ToHost`](crate::Transfer::ToHost), otherwise 0.
     pub reply_len: u32,
+}
+
+impl Request<'_> {
+    /// A Fabrics command has a PSDT of its own: 10b with data, or 00b. Linux and SPDK send 01b, as for any other.
+    pub(super) fn check_flags(&self) -> Result<(), Status> {
+        match self.command {
+            &Command { opcode: opcode::FABRICS, flags, .. } => {
+                require(flags & FUSE == 0 && flags & PSDT != PSDT, Status::INVALID_FIELD)
+            }
+            command => check_flags(command),
+        }
+    }
 }
 
 /// What the caller must do, in this order. An action on a queue that has closed meanwhile is dropped.

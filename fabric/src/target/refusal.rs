@@ -7,6 +7,8 @@ use shunt_nvme_spec::fabrics::{Connect, ConnectData};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
+    #[error("the command is fused, or its PSDT is reserved")]
+    Flags,
     #[error("unknown record format")]
     RecordFormat,
     #[error("the host's name is not a valid NQN")]
@@ -19,6 +21,8 @@ pub enum Refusal {
     OtherPort,
     #[error("the subsystem does not allow this host")]
     HostNotAllowed,
+    #[error("DH-HMAC-CHAP needs the host's NQN to differ from the subsystem's")]
+    SameName,
     #[error("the host must use TLS, and came in the clear")]
     NeedsTls,
     #[error("its TLS identity names another host or subsystem")]
@@ -72,8 +76,10 @@ impl Refusal {
         let in_data = |offset: usize| offset as u64 | Connect::BAD_FIELD_IN_DATA;
         match self {
             Self::RecordFormat => (Status::CONNECT_INCOMPATIBLE_FORMAT.dnr(), 0),
-            Self::HostNotAllowed => (Status::CONNECT_INVALID_HOST.dnr(), 0),
-            Self::NeedsTls | Self::OtherIdentity => (Status::CONNECT_INVALID_HOST.dnr(), 0),
+            Self::Flags => (INVALID.dnr(), in_command(offset_of!(Connect, flags))),
+            Self::HostNotAllowed | Self::SameName | Self::NeedsTls | Self::OtherIdentity => {
+                (Status::CONNECT_INVALID_HOST.dnr(), 0)
+            }
             // The host may have the next key by its next try.
             Self::TlsKeyRevoked => (Status::CONNECT_INVALID_HOST, 0),
             Self::HostName => (INVALID.dnr(), in_data(offset_of!(ConnectData, host_nqn))),

@@ -8,7 +8,8 @@ use zerocopy::IntoBytes;
 
 use super::Reservation;
 use super::rules::Rule;
-use crate::capsule::{check_flags, require};
+use crate::capsule::require;
+use crate::io::ALL_NAMESPACES;
 use crate::target::Request;
 
 const INVALID: Status = Status::INVALID_FIELD.dnr();
@@ -28,7 +29,8 @@ pub enum Work {
 impl Work {
     pub(super) fn decode(request: Request<'_>) -> Result<Self, Status> {
         let command = request.command;
-        check_flags(command)?;
+        request.check_flags()?;
+        require(command.nsid != ALL_NAMESPACES, INVALID)?;
         if command.opcode == nvm::RESERVATION_REPORT {
             let len = (u64::from(command.cdw10.get()) + 1) * 4;
             require(len == u64::from(request.reply_len), Status::DATA_SGL_LENGTH_INVALID)?;
@@ -52,7 +54,7 @@ impl Work {
             (nvm::RESERVATION_REGISTER, spec::REPLACE) if other != 0 => {
                 Rule::Replace { key: checked_key, new_key: other }
             }
-            // Linux's block layer unregisters as SCSI does: by replacing the key with 0.
+            // Older Linux unregisters as SCSI does: by replacing the key with 0.
             (nvm::RESERVATION_REGISTER, spec::UNREGISTER | spec::REPLACE) => {
                 Rule::Unregister { key: checked_key }
             }

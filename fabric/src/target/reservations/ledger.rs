@@ -169,10 +169,11 @@ impl Target {
         let planned = self.parties(&job).and_then(|(controller, namespace)| {
             require(namespace.uuid == uuid, Status::INVALID_NAMESPACE)?;
             let state = &self.ledgers[&uuid].state;
+            let is_feature = matches!(job.work, Work::Change { rule: None, .. });
+            require(is_feature || controller.host.id != [0; 16], Status::HOST_ID_NOT_INITIALIZED)?;
             let Work::Change { rule: Some(rule), .. } = job.work else {
                 return Ok((namespace.handle, (state.clone(), News::new())));
             };
-            require(controller.host.id != [0; 16], Status::HOST_ID_NOT_INITIALIZED)?;
             Ok((namespace.handle, state.after(controller.host.id, rule)?))
         });
         let (handle, (next, news)) = planned.inspect_err(|&status| self.answer(&job, Err(status))).ok()?;

@@ -195,7 +195,27 @@ fn the_controllers_own_challenge_is_not_answered() {
     dialogue.hear(&challenge).unwrap();
     let mut reply = dialogue.login.command().1.to_vec();
     reply[48..80].copy_from_slice(&challenge.data[16..48]);
-    assert_eq!(dialogue.say(&mut rig, &reply)[6..], [1, 6]);
+    assert_eq!(dialogue.say(&mut rig, &reply)[6..], [1, 1]);
+    assert_eq!(failures(&mut rig), [Failure::Reflected]);
+}
+
+#[test]
+fn the_host_refuses_a_success_for_another_hash() {
+    let mut rig = keyed(keys(&[1], &[]));
+    let mut dialogue = Dialogue::after(&mut rig, &keys(&[1], &[]), 4);
+    let mut success = dialogue.ask(&mut rig);
+    success.data[6] = 48;
+    assert_eq!(dialogue.hear(&success), Ok(None));
+    assert_eq!(dialogue.finish(&mut rig), Err(Error::Authentication(Failure::Payload)));
+}
+
+#[test]
+fn a_host_with_a_key_cannot_have_its_subsystems_name() {
+    let (mut rig, namesake) = (Rig::new(), Connect::admin(DB, DB));
+    rig.change(|config| config.subsystems[0].allow_any_host = true);
+    rig.connect(namesake);
+    rig.change(|config| drop(config.subsystems[0].host_keys.insert(DB.parse().unwrap(), keys(&[1], &[]))));
+    assert_eq!(rig.refusal(namesake), (Status::CONNECT_INVALID_HOST.dnr(), 0));
 }
 
 #[test]

@@ -56,7 +56,7 @@ fn a_bad_parameter_is_named_by_its_offset() {
     let discovery = rig.enabled(Connect::admin(ALICE, DISCOVERY));
     let unterminated = format!("{DB:x<256}");
     let cases = [
-        (Connect { size: 30, ..ALICE_DB }, 44),
+        (Connect { size: 0, ..ALICE_DB }, 44),
         (Connect { size: 128, ..ALICE_DB }, 44),
         (Connect { size: 0, ..admin.io(1) }, 44),
         (Connect { size: 0xffff, ..admin.io(1) }, 44),
@@ -130,8 +130,29 @@ fn connect_comes_first_and_once() {
     assert_eq!(status(admin.queue, connect, &data), OUT_OF_SEQUENCE.dnr());
     assert_eq!(status(io, connect, &data), OUT_OF_SEQUENCE);
     assert_eq!(status(unbound, connect, &data[..512]), Status::DATA_SGL_LENGTH_INVALID.dnr());
-    assert_eq!(status(unbound, Command { flags: 0x41, ..connect }, &data), Status::INVALID_FIELD.dnr());
-    assert_eq!(status(unbound, Command { flags: 0, ..connect }, &data), Status::SUCCESS);
+    assert_eq!(status(unbound, connect, &data), Status::SUCCESS);
+}
+
+#[test]
+fn a_fabrics_command_may_have_any_psdt_but_the_reserved_one() {
+    let (mut rig, admin) = Rig::running();
+    let (connect, data) = ALICE_DB.build();
+    for (flags, is_valid) in [(0, true), (0x40, true), (0x80, true), (0xc0, false), (0x41, false)] {
+        let property = rig.run(admin.queue, Command { flags, ..command::get_property(CSTS) });
+        assert_eq!(property.result(), if is_valid { Ok(1) } else { Err(Status::INVALID_FIELD.dnr()) });
+        let queue = rig.new_queue();
+        let pending = rig.send(queue, Command { flags, ..connect }, &data);
+        let answer = rig.answer(pending).unwrap();
+        let refusal = (!answer.status.is_success()).then_some((answer.status, answer.result));
+        assert_eq!(refusal, (!is_valid).then_some((INVALID.dnr(), 1)), "Connect never has Invalid Field");
+    }
+}
+
+#[test]
+fn an_admin_queue_may_be_as_small_as_any() {
+    let mut rig = Rig::new();
+    let admin = rig.enabled(Connect { size: 1, ..ALICE_DB });
+    assert_eq!(rig.bindings[&admin.queue].size, 2);
 }
 
 #[test]

@@ -30,7 +30,9 @@ fn exactly_the_features_in_the_log_answer() {
         let admin = rig.enabled(Connect::admin(ALICE, name));
         let log = rig.log(admin, 0x12, 0, 1024).unwrap();
         for feature in 0..=255 {
-            assert_eq!(le32(&log, usize::from(feature) * 4) == 1, expected.contains(&feature));
+            let scope = if [5, 0x82, 0x83].contains(&feature) { 1 << 20 } else { 1 << 21 };
+            let effects = if expected.contains(&feature) { 1 | scope } else { 0 };
+            assert_eq!(le32(&log, usize::from(feature) * 4), effects, "{feature:#x}");
             let error = get(&mut rig, admin, feature, CAPABILITIES).err();
             assert_eq!(error, (!expected.contains(&feature)).then_some(Status::INVALID_FIELD.dnr()));
         }
@@ -62,7 +64,7 @@ fn a_fixed_feature_takes_only_its_own_value() {
         assert_eq!(rig.set_feature(admin, feature, value), Ok(0));
         assert_eq!(rig.set_feature(admin, feature, value ^ 1), Err(Status::FEATURE_NOT_CHANGEABLE.dnr()));
         assert_eq!(get(&mut rig, admin, feature, CURRENT), Ok(value.into()));
-        assert_eq!(get(&mut rig, admin, feature, CAPABILITIES), Ok(0));
+        assert_eq!(get(&mut rig, admin, feature, CAPABILITIES), Ok(if feature == 5 { 2 } else { 0 }));
     }
 }
 
@@ -70,8 +72,11 @@ fn a_fixed_feature_takes_only_its_own_value() {
 fn the_number_of_queues_is_capped_and_then_enforced() {
     let (mut rig, admin) = Rig::running();
     assert_eq!(rig.set_feature(admin, 7, 0xfffe_fffe), Ok(u64::from(MAX_IO_QUEUES - 1) * 0x1_0001));
+    rig.set_cc(admin, DISABLED);
+    rig.set_cc(admin, ENABLED);
     assert_eq!(rig.set_feature(admin, 7, 0xffff), Err(Status::INVALID_FIELD.dnr()));
     assert_eq!(rig.set_feature(admin, 7, 0x9_0001), Ok(0x1_0001));
+    assert_eq!(rig.set_feature(admin, 7, 0), Ok(0x1_0001), "it holds until a reset");
     assert_eq!(rig.refusal(admin.io(3)), (Status::CONNECT_INVALID_PARAMETERS.dnr(), 42));
     rig.io_queue(admin, 2);
     assert_eq!(rig.set_feature(admin, 7, 0), Err(Status::COMMAND_SEQUENCE_ERROR.dnr()));
@@ -89,6 +94,7 @@ fn the_host_id_is_the_one_from_connect() {
     let (mut rig, admin) = Rig::running();
     assert_eq!(rig.run(admin.queue, get_command(0x81, CURRENT, 1, 16)).data(), Ok(vec![0xa1; 16]));
     assert_eq!(rig.run(admin.queue, get_command(0x81, CURRENT, 0, 8)).status, Status::INVALID_FIELD.dnr());
+    assert_eq!(get(&mut rig, admin, 0x81, CAPABILITIES), Ok(4));
     assert_eq!(rig.set_feature(admin, 0x81, 1), Err(Status::COMMAND_SEQUENCE_ERROR.dnr()));
 }
 
@@ -108,4 +114,13 @@ fn a_refused_change_changes_nothing() {
         assert_eq!(rig.run(admin.queue, command).status, status.dnr());
     }
     assert_eq!(get(&mut rig, admin, 4, CURRENT), Ok(0xffff));
+}
+
+#[test]
+fn discovery_with_a_keep_alive_timeout_has_its_notice_enabled() {
+    let mut rig = Rig::new();
+    for (keep_alive_ms, enabled) in [(0, 0), (30_000, 1 << 31)] {
+        let admin = rig.enabled(Connect { keep_alive_ms, ..Connect::admin(ALICE, DISCOVERY) });
+        assert_eq!([CURRENT, DEFAULT].map(|select| get(&mut rig, admin, 0x0b, select)), [Ok(enabled); 2]);
+    }
 }

@@ -68,7 +68,10 @@ fn an_unknown_command_is_refused() {
         assert_eq!(rig.run(admin.queue, command).status, Status::INVALID_OPCODE.dnr());
     }
     let with_prps = Command { flags: 0, ..command::identify(1, 0) };
-    assert_eq!(rig.run(admin.queue, with_prps).status, Status::INVALID_FIELD.dnr());
+    let reserved_fabrics_type = command::new(0x7f, 0x0c, 0);
+    for command in [with_prps, reserved_fabrics_type] {
+        assert_eq!(rig.run(admin.queue, command).status, Status::INVALID_FIELD.dnr());
+    }
 }
 
 #[test]

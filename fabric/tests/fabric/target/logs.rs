@@ -7,6 +7,7 @@ use shunt_fabric::host::command;
 use shunt_fabric::io::{Geometry, decode};
 use shunt_fabric::limits::{ERROR_LOG_ENTRIES, MAX_TRANSFER};
 use shunt_fabric::target::Usage;
+use shunt_nvme_spec::log::Health;
 use shunt_nvme_spec::{Command, Status};
 
 use super::events::{notice, post};
@@ -34,6 +35,8 @@ fn exactly_the_pages_in_the_list_can_be_read() {
 fn exactly_the_commands_in_the_effects_log_are_known() {
     let (mut rig, admin) = Rig::running();
     let log = rig.log(admin, 5, 0, 4096).unwrap();
+    let for_another_command_set = Command { cdw14: (2 << 24).into(), ..get_log(5, 0, 4096) };
+    assert_eq!(rig.run(admin.queue, for_another_command_set).data, log, "CC.CSS has chosen it");
     let unknown = Status::INVALID_OPCODE.dnr();
     for opcode in (0..=255).filter(|&opcode| opcode != 0x7f) {
         let (command, at) = (command::new(opcode, 1, 0), usize::from(opcode) * 4);
@@ -91,6 +94,20 @@ fn the_error_log_keeps_the_newest_of_its_own_controller() {
 }
 
 #[test]
+fn a_reset_empties_the_error_log_but_keeps_its_count_and_restarts_anas() {
+    let (mut rig, admin) = Rig::running();
+    rig.identify(admin, 0xff, 0).unwrap_err();
+    rig.change(|config| namespace(config, 1).ana_group = 2);
+    let counts = |rig: &mut Rig| [0, 24].map(|at| le64(&rig.log(admin, 0x0c, 0, 32).unwrap(), at));
+    assert_eq!(counts(&mut rig), [1, 2]);
+    rig.set_cc(admin, DISABLED);
+    rig.set_cc(admin, ENABLED);
+    assert_eq!((rig.log(admin, 1, 0, 64), counts(&mut rig)), (Ok(vec![0; 64]), [0, 1]));
+    rig.identify(admin, 0xff, 0).unwrap_err();
+    assert_eq!(le64(&rig.log(admin, 1, 0, 64).unwrap(), 0), 2);
+}
+
+#[test]
 fn a_bad_read_of_a_log_is_refused() {
     let (mut rig, admin) = Rig::running();
     let health = get_log(2, 0, 512);
@@ -101,8 +118,8 @@ fn a_bad_read_of_a_log_is_refused() {
         (get_log(2, 0, MAX_TRANSFER + 4), Status::INVALID_FIELD),
         (Command { cdw10: 0xffff_0002.into(), cdw11: 0xffff.into(), ..health }, Status::INVALID_FIELD),
         (Command { cdw14: (1 << 23).into(), ..health }, Status::INVALID_FIELD),
-        (Command { nsid: 2.into(), ..health }, Status::INVALID_NAMESPACE),
-        (Command { cdw14: (2 << 24).into(), ..get_log(5, 0, 4096) }, Status::INVALID_FIELD),
+        (Command { nsid: 2.into(), ..health }, Status::INVALID_FIELD),
+        (Command { nsid: 1025.into(), ..health }, Status::INVALID_NAMESPACE),
         (Command { cdw10: 2.into(), ..health }, Status::DATA_SGL_LENGTH_INVALID),
     ];
     for (command, status) in cases {
@@ -137,14 +154,30 @@ proptest! {
     }
 }
 
+fn drive(warning: u8, kelvins: u16, spare: u8) -> Health {
+    let mut page = [0; 512];
+    put(&mut page, 0, &[warning, kelvins as u8, (kelvins >> 8) as u8, spare, 10, 100 - spare]);
+    (page[32], page[128]) = (40, spare);
+    zerocopy::transmute!(page)
+}
+
+#[test]
+fn a_warning_is_an_event_once_it_is_enabled_or_a_threshold_brings_it() {
+    let (mut rig, admin) = Rig::running();
+    rig.target.set_health(1, drive(1, 320, 5));
+    for (feature, value, expected) in
+        [(0x0b, 2, None), (0x0b, 3, Some(0x02_0201)), (4, 310, Some(0x02_0101)), (4, 300, None)]
+    {
+        let request = post(&mut rig, admin, 1);
+        rig.set_feature(admin, feature, value).unwrap();
+        assert_eq!(notice(&mut rig, request), expected);
+        rig.run(admin.queue, Command { cdw10: (1 << 16).into(), ..command::new(0x08, 0, 0) });
+        rig.log(admin, 2, 0, 4).unwrap();
+    }
+}
+
 #[test]
 fn health_is_the_drives_own_and_a_new_warning_is_an_event() {
-    let drive = |warning: u8, kelvins: u16, spare: u8| {
-        let mut page = [0; 512];
-        put(&mut page, 0, &[warning, kelvins as u8, (kelvins >> 8) as u8, spare, 10, 100 - spare]);
-        (page[32], page[128]) = (40, spare);
-        zerocopy::transmute!(page)
-    };
     let (mut rig, admin) = Rig::running();
     rig.set_feature(admin, 0x0b, 0x1f).unwrap();
     let requests = [1, 2].map(|cid| post(&mut rig, admin, cid));

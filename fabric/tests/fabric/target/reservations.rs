@@ -204,7 +204,8 @@ fn the_persistence_feature_saves_or_forgets_every_namespace() {
         }
     }
     assert_eq!(rig.run(a.admin.queue, feature(0x0a, 0x83, ALL, 0)).status, Status::INVALID_FIELD.dnr());
-    assert_eq!(rig.run(a.admin.queue, feature(0x09, 0x83, 2, 1)).status, Status::INVALID_NAMESPACE.dnr());
+    assert_eq!(rig.run(a.admin.queue, feature(0x09, 0x83, 2, 1)).status, Status::INVALID_FIELD.dnr());
+    assert_eq!(rig.run(a.admin.queue, feature(0x09, 0x83, 0, 1)).status, Status::INVALID_NAMESPACE.dnr());
 }
 
 #[test]
@@ -212,6 +213,7 @@ fn a_host_without_an_id_must_set_one_first() {
     let (mut rig, ..) = cluster();
     let late = host(&mut rig, 0);
     assert_eq!(run(&mut rig, late, REGISTER, 0, [0, 3]), Status::HOST_ID_NOT_INITIALIZED.dnr());
+    assert_eq!(rig.run(late.io, report(64)).status, Status::HOST_ID_NOT_INITIALIZED.dnr());
     assert_eq!(rig.access(late.io, 1), FENCED);
     let set = Command { cdw10: 0x81.into(), cdw11: 1.into(), ..command::new(0x09, 0, 16) };
     for (id, status) in
@@ -239,7 +241,7 @@ fn a_bad_command_gets_its_status_and_an_entry_in_the_error_log() {
     for (command, len, status) in [
         (command::new(REGISTER, 1, 8), 8, Status::DATA_SGL_LENGTH_INVALID),
         (command::new(RELEASE, 1, 8), 8, CONFLICT),
-        (command::new(RELEASE, ALL, 8), 8, Status::INVALID_NAMESPACE),
+        (command::new(RELEASE, ALL, 8), 8, Status::INVALID_FIELD),
         (Command { cdw10: ALL.into(), ..report(64) }, 0, Status::DATA_SGL_LENGTH_INVALID),
         (Command { cdw11: 0.into(), ..report(64) }, 0, Status::HOST_ID_INCONSISTENT_FORMAT),
     ] {
