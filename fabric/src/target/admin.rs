@@ -5,10 +5,12 @@ use shunt_nvme_spec::{Status, fabrics};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::controller::Controller;
+use super::discovery::Directory;
 use super::health::Meters;
 use super::reservations::{Ledgers, Work};
-use super::{Action, Config, Key, Outbox, Request, Subsystem, Target, controller};
-use crate::capsule::{check_flags, require};
+use super::{Config, ControllerKey, Namespace, Outbox, Request, Subsystem, Target, controller};
+use crate::capsule::require;
+use crate::limits::MAX_NSID;
 
 /// The admin commands of an I/O controller. A discovery controller lacks only Abort.
 pub const OPCODES: [u8; 7] = [
@@ -21,6 +23,9 @@ pub const OPCODES: [u8; 7] = [
     admin::KEEP_ALIVE,
 ];
 
+/// The only type of Fabrics command that is neither supported nor reserved.
+const DISCONNECT: u8 = 0x08;
+
 /// One command, with all that it may read or change.
 pub struct Admin<'a> {
     pub request: Request<'a>,
@@ -28,6 +33,7 @@ pub struct Admin<'a> {
     pub config: &'a Config,
     /// None for discovery.
     pub subsystem: Option<&'a Subsystem>,
+    pub directory: &'a Directory,
     pub meters: &'a Meters,
     pub ledgers: &'a Ledgers,
     pub outbox: &'a mut Outbox,
@@ -55,13 +61,14 @@ impl Reply {
 }
 
 impl Target {
-    pub(super) fn admin_command(&mut self, key: Key, request: Request<'_>, now: u64) {
+    pub(super) fn admin_command(&mut self, key: ControllerKey, request: Request<'_>, now: u64) {
         let controller = controller(&mut self.controllers, key);
-        controller.last_command = now;
+        controller.last_admin_command = now;
         let mut admin = Admin {
             request,
             config: &self.config,
             subsystem: controller.subsystem.and_then(|number| self.config.subsystem(number)),
+            directory: &self.directory,
             meters: &self.meters,
             ledgers: &self.ledgers,
             controller,
@@ -85,13 +92,14 @@ impl Target {
 impl Admin<'_> {
     fn run(&mut self) -> Result<Reply, Status> {
         let command = self.request.command;
-        check_flags(command)?;
+        self.request.check_flags()?;
         if command.opcode == opcode::FABRICS {
             return match command.fabrics_type() {
                 fabrics::PROPERTY_GET => self.get_property(),
                 fabrics::PROPERTY_SET => self.set_property(),
                 fabrics::CONNECT => Err(Status::COMMAND_SEQUENCE_ERROR.dnr()),
-                _ => Err(Status::INVALID_OPCODE.dnr()),
+                DISCONNECT => Err(Status::INVALID_OPCODE.dnr()),
+                _ => Err(Status::INVALID_FIELD.dnr()),
             };
         }
         require(self.controller.is_running(), Status::COMMAND_SEQUENCE_ERROR)?;
@@ -106,6 +114,17 @@ impl Admin<'_> {
             admin::KEEP_ALIVE => Ok(Reply::DONE),
             _ => Err(Status::INVALID_OPCODE.dnr()),
         }
+    }
+
+    /// The namespace, or none if it could exist but the host does not see it.
+    pub fn namespace(&self, nsid: u32) -> Result<Option<&Namespace>, Status> {
+        require((1..=MAX_NSID).contains(&nsid), Status::INVALID_NAMESPACE)?;
+        let found = self.subsystem.and_then(|subsystem| subsystem.namespace(nsid));
+        Ok(found.filter(|namespace| namespace.is_visible_to(&self.controller.host.nqn)))
+    }
+
+    pub fn active_namespace(&self, nsid: u32) -> Result<&Namespace, Status> {
+        self.namespace(nsid)?.ok_or(Status::INVALID_FIELD.dnr())
     }
 
     /// Only an event request is aborted. Any other command runs to its end, as the specification allows.
@@ -131,7 +150,7 @@ impl Admin<'_> {
                 Status::SUCCESS
             }
             Ok(Reply::Data(data)) if data.len() == reply_len as usize => {
-                self.outbox.push(Action::Complete { queue, tag, status: Status::SUCCESS, result: 0, data });
+                self.outbox.succeed(queue, tag, data);
                 Status::SUCCESS
             }
             Ok(_) => Status::DATA_SGL_LENGTH_INVALID.dnr(),

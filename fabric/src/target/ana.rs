@@ -10,7 +10,7 @@ use super::{Config, Target};
 use crate::limits::{ANA_TRANSITION_SECONDS, MAX_ANA_GROUP, MAX_NSID, MAX_TRANSFER};
 
 /// Hosts read this much, however many groups there are.
-pub const LOG_LEN: usize =
+const LOG_LEN: usize =
     size_of::<ana::Header>() + MAX_ANA_GROUP as usize * size_of::<ana::Group>() + MAX_NSID as usize * 4;
 const _: () = assert!(LOG_LEN <= MAX_TRANSFER as usize);
 
@@ -78,6 +78,12 @@ impl Log {
         is_news && next > 0
     }
 
+    /// After a reset the log's count is 0, and each group's 1.
+    pub fn restart_counts(&mut self) {
+        self.change_count = Some(0);
+        self.groups.values_mut().for_each(|group| group.change_count = 1);
+    }
+
     pub fn page(&self, groups_only: bool) -> Vec<u8> {
         let header = ana::Header {
             change_count: self.change_count.unwrap_or(0).into(),
@@ -103,7 +109,7 @@ impl Log {
 }
 
 impl Target {
-    pub(super) fn refresh_ana(&mut self, key: super::Key) {
+    pub(super) fn refresh_ana(&mut self, key: super::ControllerKey) {
         let controller = super::controller(&mut self.controllers, key);
         let Some(subsystem) = self.config.serving(controller) else { return };
         let port = controller.origin.port;

@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::controller::Controller;
-use super::events::Event;
 use super::{
-    Action, CloseReason, Config, ConfigError, Key, Namespace, QueueKey, Target, ana, controller, discovery,
+    Action, CloseReason, Config, ConfigError, ControllerKey, Namespace, QueueKey, Target, ana, controller,
     views,
 };
-use crate::limits::{CONNECT_HOLD, MAX_UNFINISHED_CHANGES};
+use crate::limits::CONNECT_HOLD;
 
 /// A change that is in force, but whose earlier commands may still run.
 pub struct Change {
@@ -19,26 +18,24 @@ pub struct Change {
     drains: BTreeMap<u64, Vec<(QueueKey, u32)>>,
     /// The admin queues of the controllers that lost their place.
     dismissed: BTreeSet<QueueKey>,
-    removed_subsystems: Vec<usize>,
+    pub removed_subsystems: Vec<usize>,
     /// The handle and the UUID of each.
-    removed_namespaces: BTreeMap<usize, [u8; 16]>,
+    pub removed_namespaces: BTreeMap<usize, [u8; 16]>,
 }
 
 impl Target {
-    /// Changes to the ports, subsystems and referrals of `config`, or else changes nothing. [`Action::Reconfigured`]
+    /// Changes to the ports, subsystems and referrals of `new`, or else changes nothing. [`Action::Reconfigured`]
     /// brings the token back when the change has finished. Changes finish in order.
     ///
     /// A port that stays keeps its address, which only [`Self::move_address`] changes.
-    pub fn reconfigure(&mut self, config: Config, now: u64) -> Result<u64, ConfigError> {
-        let Config { mut ports, tls_ports, rdma_ports, mut subsystems, referrals, .. } = config;
-        for (number, address) in &mut ports {
-            *address = *self.config.ports.get(number).unwrap_or(address);
+    pub fn reconfigure(&mut self, mut new: Config, now: u64) -> Result<u64, ConfigError> {
+        for (number, port) in &mut new.ports {
+            port.address = self.config.ports.get(number).unwrap_or(port).address;
         }
         // So that `is_on` is false for a port that has gone.
-        for subsystem in &mut subsystems {
-            subsystem.ports.get_or_insert_with(|| ports.keys().copied().collect());
+        for subsystem in &mut new.subsystems {
+            subsystem.ports.get_or_insert_with(|| new.ports.keys().copied().collect());
         }
-        let mut new = Config { ports, tls_ports, rdma_ports, subsystems, referrals, ..self.config.clone() };
         new.check()?;
         new.sort();
         self.check_succession(&new)?;
@@ -63,18 +60,13 @@ impl Target {
         let insecure = self.review_channels();
         for key in self.controllers.keys().copied().collect::<Vec<_>>() {
             self.update_controller(key, &old, &mut drains);
-            let dismissed = self.dismiss_if_unwelcome(key);
-            change.dismissed.extend(
-                dismissed.or_else(|| {
-                    insecure.contains(&key).then(|| self.dismiss(key, CloseReason::TlsKeyChanged))
-                }),
-            );
+            let reason =
+                self.why_unwelcome(key).or(insecure.contains(&key).then_some(CloseReason::TlsKeyChanged));
+            change.dismissed.extend(reason.map(|reason| self.dismiss(key, reason)));
         }
         change.drains = drains.into_iter().map(|(handle, news)| (self.outbox.drain(handle), news)).collect();
         self.transitions.extend(ana::transitions(&old, &self.config, change.token, now));
-        if discovery::differs(&old, &self.config) {
-            self.discovery_changed(&old);
-        }
+        self.review_discovery(&old);
         let token = change.token;
         self.changes.push_back(change);
         self.settle();
@@ -82,51 +74,17 @@ impl Target {
         Ok(token)
     }
 
-    /// Refuses what would send a host's commands to other data than it means.
-    fn check_succession(&self, new: &Config) -> Result<(), ConfigError> {
-        if self.changes.len() >= MAX_UNFINISHED_CHANGES {
-            return Err(ConfigError::TooManyChanges);
-        }
-        let owners: BTreeMap<_, _> = self.config.namespaces().map(|it| (it.handle, it.uuid)).collect();
-        let names: BTreeSet<_> = self.config.subsystems.iter().map(|old| &old.nqn).collect();
-        for subsystem in &new.subsystems {
-            let (nqn, number) = (&subsystem.nqn, subsystem.number);
-            let old = self.config.subsystem(number);
-            if old.map_or(names.contains(nqn), |old| old.nqn != *nqn)
-                || self.changes.iter().any(|change| change.removed_subsystems.contains(&number))
-            {
-                return Err(ConfigError::Number(nqn.clone()));
-            }
-            for namespace in &subsystem.namespaces {
-                let identity = |it: &Namespace| (it.uuid, it.nguid, it.block_size);
-                let before = old.and_then(|old| old.namespace(namespace.nsid));
-                if before.is_some_and(|before| identity(before) != identity(namespace)) {
-                    return Err(ConfigError::Replaced(nqn.clone(), namespace.nsid));
-                }
-                if owners.get(&namespace.handle).is_some_and(|&uuid| uuid != namespace.uuid)
-                    || self
-                        .changes
-                        .iter()
-                        .any(|change| change.removed_namespaces.contains_key(&namespace.handle))
-                {
-                    return Err(ConfigError::Handle(nqn.clone(), namespace.nsid));
-                }
-            }
-        }
-        Ok(())
-    }
-
     /// Gives it its new view, and enters each handle whose access has changed into `drains`. That goes for a
     /// controller that has ended too, as its commands may still run.
     fn update_controller(
         &mut self,
-        key: Key,
+        key: ControllerKey,
         old: &Config,
         drains: &mut BTreeMap<usize, Vec<(QueueKey, u32)>>,
     ) {
         let controller = controller(&mut self.controllers, key);
         let (before, after) =
-            (controller.access().clone(), views::view(&self.config, &self.ledgers, controller));
+            (controller.view().clone(), views::view(&self.config, &self.ledgers, controller));
         for (one, other) in [(&before, &after), (&after, &before)] {
             for (_, access) in one.iter().filter(|&(nsid, access)| other.get(nsid) != Some(access)) {
                 drains.entry(access.handle).or_default();
@@ -134,7 +92,7 @@ impl Target {
         }
         // One that has lost its place keeps its view, so that its host sees a lost path and no I/O error.
         let Some(subsystem) = self.config.serving(controller) else { return };
-        controller.set_access(after, &mut self.outbox);
+        controller.set_view(after, &mut self.outbox);
         let attributes = |it: &Namespace| (it.blocks, it.read_only, it.volatile_cache);
         let known = old.serving(controller).into_iter().flat_map(|it| it.visible_to(&controller.host.nqn));
         let mut known: BTreeMap<_, _> = known.map(|it| (it.nsid, attributes(it))).collect();
@@ -149,50 +107,25 @@ impl Target {
         }
     }
 
-    /// Returns the admin queue of a controller that its subsystem no longer serves.
-    fn dismiss_if_unwelcome(&mut self, key: Key) -> Option<QueueKey> {
+    /// Why its subsystem no longer serves a controller.
+    fn why_unwelcome(&self, key: ControllerKey) -> Option<CloseReason> {
         let controller = &self.controllers[&key];
-        let reason = match self.config.subsystem(controller.subsystem?) {
-            None => CloseReason::SubsystemRemoved,
-            Some(subsystem) if !subsystem.allows(&controller.host.nqn) => CloseReason::HostRevoked,
-            Some(subsystem) if !subsystem.is_on(controller.origin.port) => CloseReason::PortWithdrawn,
-            Some(subsystem) if !subsystem.is_convinced_by(controller) => CloseReason::KeysChanged,
-            Some(_) => return None,
-        };
-        Some(self.dismiss(key, reason))
+        match self.config.subsystem(controller.subsystem?) {
+            None => Some(CloseReason::SubsystemRemoved),
+            Some(subsystem) if !subsystem.allows(&controller.host.nqn) => Some(CloseReason::HostRevoked),
+            Some(subsystem) if !subsystem.is_on(controller.origin.port) => Some(CloseReason::PortWithdrawn),
+            Some(subsystem) if !subsystem.is_convinced_by(controller) => Some(CloseReason::KeysChanged),
+            Some(_) => None,
+        }
     }
 
-    fn dismiss(&mut self, key: Key, reason: CloseReason) -> QueueKey {
+    /// Returns its admin queue.
+    fn dismiss(&mut self, key: ControllerKey, reason: CloseReason) -> QueueKey {
         let Controller { admin_queue, has_ended, .. } = self.controllers[&key];
         if !has_ended {
             self.disconnect(key, reason);
         }
         admin_queue
-    }
-
-    /// Discovery shows the ports at `from` at another address, or else not until the next call.
-    pub fn move_address(&mut self, from: std::net::IpAddr, to: Option<std::net::IpAddr>) {
-        let old = self.config.clone();
-        let config = &mut self.config;
-        config.withdrawn.retain(|&ip| ip != from);
-        match to {
-            Some(to) => {
-                config.ports.values_mut().filter(|port| port.ip() == from).for_each(|port| port.set_ip(to))
-            }
-            None => config.withdrawn.push(from),
-        }
-        self.discovery_changed(&old);
-    }
-
-    /// Tells the hosts whose log now has other entries.
-    fn discovery_changed(&mut self, old: &Config) {
-        self.config.changes += 1;
-        for controller in self.controllers.values_mut().filter(|controller| controller.is_discovery()) {
-            let listed = |config| discovery::listings(config, &controller.host.nqn, controller.origin);
-            if listed(old) != listed(&self.config) {
-                controller.raise(Event::DiscoveryChanged, &mut self.outbox);
-            }
-        }
     }
 
     pub(super) fn change_drained(&mut self, token: u64) {

@@ -1,20 +1,17 @@
 //! Connect: who may have a queue, and on which controller.
 
-use std::mem::offset_of;
-use std::ops::RangeInclusive;
-
 use shunt_nvme_spec::fabrics::{self, ANY_CONTROLLER, Connect, ConnectData};
 use shunt_nvme_spec::{Status, opcode};
 use zerocopy::{FromBytes, transmute};
 
 use super::controller::{Controller, Host};
 use super::{Action, Binding, Notice, Origin, QueueKey, Refusal, Request, Target, controller, views};
-use crate::capsule::{check_flags, require};
+use crate::capsule::require;
 use crate::keys::DhchapKey;
 use crate::limits::{
     CONNECT_HOLD, MAX_CONTROLLERS, MAX_CONTROLLERS_PER_ADDRESS, MAX_CONTROLLERS_PER_HOST,
     MAX_DISCOVERY_CONTROLLERS, MAX_DISCOVERY_CONTROLLERS_PER_ADDRESS, MAX_HELD_CONNECTS,
-    MAX_IO_QUEUES_PER_HOST, MAX_QUEUE_SIZE, MIN_ADMIN_QUEUE_SIZE, MIN_IO_QUEUE_SIZE,
+    MAX_IO_QUEUES_PER_HOST, MAX_QUEUE_SIZE, MIN_IO_QUEUE_SIZE,
 };
 use crate::{Nqn, Tag, nqn};
 
@@ -75,7 +72,6 @@ impl Target {
         let is_connect = command.opcode == opcode::FABRICS && command.fabrics_type() == fabrics::CONNECT;
         let is_first = self.held.iter().all(|attempt| attempt.queue != request.queue);
         require(is_connect && is_first, Status::COMMAND_SEQUENCE_ERROR)?;
-        check_flags(command)?;
         ConnectData::ref_from_bytes(request.data).map_err(|_| Status::DATA_SGL_LENGTH_INVALID.dnr())
     }
 
@@ -87,6 +83,7 @@ impl Target {
         data: &ConnectData,
         now: u64,
     ) -> Result<Attempt, Refusal> {
+        request.check_flags().map_err(|_| Refusal::Flags)?;
         allow(command.record_format == 0, Refusal::RecordFormat)?;
         // `spdk_nvme_perf` gives no name unless told one.
         let host = match data.host_nqn[0] {
@@ -96,8 +93,10 @@ impl Target {
         let subsystem_nqn = Nqn::from_wire(&data.subsystem_nqn).map_err(|_| Refusal::UnknownSubsystem)?;
         let subsystem = self.find_subsystem(&subsystem_nqn, &host, request.origin)?;
         let is_admin = command.queue_id == 0;
-        let least = if is_admin { MIN_ADMIN_QUEUE_SIZE } else { MIN_IO_QUEUE_SIZE };
-        allow((least - 1..MAX_QUEUE_SIZE).contains(&command.queue_size.get()), Refusal::QueueSize)?;
+        allow(
+            (MIN_IO_QUEUE_SIZE - 1..MAX_QUEUE_SIZE).contains(&command.queue_size.get()),
+            Refusal::QueueSize,
+        )?;
         allow(!is_admin || data.controller_id == ANY_CONTROLLER, Refusal::StaticController)?;
         allow(is_admin || subsystem.is_some(), Refusal::QueueId)?;
         Ok(Attempt {
@@ -163,6 +162,7 @@ impl Target {
     fn must_authenticate(&self, attempt: &Attempt) -> Result<bool, Refusal> {
         let subsystem = attempt.subsystem.and_then(|number| self.config.subsystem(number));
         let keys = subsystem.map_or(&[][..], |subsystem| subsystem.dhchap_keys(&attempt.host.nqn));
+        allow(keys.is_empty() || attempt.host.nqn != attempt.subsystem_nqn, Refusal::SameName)?;
         match &attempt.proof {
             Some(proof) => allow(keys.contains(&proof.key), Refusal::KeyRemoved).map(|()| false),
             None => Ok(!keys.is_empty()),
@@ -192,7 +192,7 @@ impl Target {
         };
         let host_index = self.hosts.add(&attempt.host, attempt.origin.peer, (id, attempt.subsystem));
         let mut controller = Controller::new(id, host_index, attempt, now);
-        controller.set_access(views::view(&self.config, &self.ledgers, &controller), &mut self.outbox);
+        controller.set_view(views::view(&self.config, &self.ledgers, &controller), &mut self.outbox);
         self.controllers.insert((id, attempt.subsystem), controller);
         self.refresh_ana((id, attempt.subsystem));
         let (host, subsystem) = (attempt.host.nqn.clone(), attempt.subsystem_nqn.clone());
@@ -204,7 +204,7 @@ impl Target {
     pub(super) fn check_io_queue(&self, attempt: &Attempt, qid: u16) -> Result<&Controller, Refusal> {
         let found = self.controllers.get(&(attempt.controller, attempt.subsystem)).filter(|it| !it.has_ended);
         let found = found.ok_or(Refusal::UnknownController)?;
-        allow(found.origin.transport == attempt.origin.transport, Refusal::UnknownController)?;
+        allow(found.origin.port == attempt.origin.port, Refusal::ControllerOnOtherPort)?;
         allow(found.host.nqn == attempt.host.nqn, Refusal::OtherHost)?;
         allow([found.host.id, [0; 16]].contains(&attempt.host.id), Refusal::OtherHostId)?;
         allow(found.is_running(), Refusal::NotReady)?;
@@ -241,7 +241,7 @@ impl Target {
         };
         self.queues.insert(attempt.queue, (key, qid));
         if qid != 0 {
-            self.outbox.push(Action::View { queue: attempt.queue, view: controller.access().clone() });
+            self.outbox.push(Action::View { queue: attempt.queue, view: controller.view().clone() });
         }
         self.outbox.push(Action::Bind { queue: attempt.queue, binding });
         self.candidates.remove(attempt.queue);
@@ -260,7 +260,7 @@ impl Target {
         [host, subsystem]: [String; 2],
         reason: Refusal,
     ) {
-        let (status, result) = response(reason);
+        let (status, result) = reason.response();
         if let Some(candidate) = self.candidates.get(queue) {
             candidate.refusal = Some(status);
         }
@@ -277,72 +277,8 @@ impl Target {
         let all = [false, true].map(|is_proven| self.hosts.controllers(&attempt.host.nqn, is_proven));
         all.into_iter().flatten().filter(|key| key.1 == attempt.subsystem).map(|key| &self.controllers[key])
     }
-
-    fn own_ids(&self, subsystem: Option<usize>) -> Option<RangeInclusive<u16>> {
-        self.config.subsystem(subsystem?)?.controller_ids.clone()
-    }
-
-    fn is_id_taken(&self, id: u16, subsystem: Option<usize>) -> bool {
-        match self.own_ids(subsystem) {
-            Some(_) => self.controllers.contains_key(&(id, subsystem)),
-            None => self.controllers.range((id, None)..).next().is_some_and(|(key, _)| key.0 == id),
-        }
-    }
-
-    /// Goes round the range, so that an id rests as long as possible before it is used again. One cursor serves
-    /// all ranges, so that it alone has to outlast a restart.
-    pub(super) fn take_controller_id(&mut self, subsystem: Option<usize>) -> Option<u16> {
-        let (own, is_taken) = (self.own_ids(subsystem), |id| self.is_id_taken(id, subsystem));
-        let (first, last) = self.config.ids().into_inner();
-        let ids = own.unwrap_or(first..=last);
-        let start = wrap_into(&ids, self.next_id);
-        let (id, skipped) =
-            (start..=*ids.end()).chain(*ids.start()..start).zip(0..).find(|(id, _)| !is_taken(*id))?;
-        self.next_id =
-            first + ((u32::from(self.next_id - first) + skipped + 1) % u32::from(last - first + 1)) as u16;
-        Some(id)
-    }
-}
-
-/// `id` itself if it is in the range. Consecutive numbers go round the range.
-pub fn wrap_into(ids: &RangeInclusive<u16>, id: u16) -> u16 {
-    ids.start() + (i32::from(id) - i32::from(*ids.start())).rem_euclid(ids.len() as i32) as u16
 }
 
 fn allow(condition: bool, otherwise: Refusal) -> Result<(), Refusal> {
     if condition { Ok(()) } else { Err(otherwise) }
-}
-
-/// DNR stops a host from reconnecting for good, so it marks only what another try cannot cure.
-fn response(reason: Refusal) -> (Status, u64) {
-    const INVALID: Status = Status::CONNECT_INVALID_PARAMETERS;
-    let in_command = |offset: usize| offset as u64;
-    let in_data = |offset: usize| offset as u64 | Connect::BAD_FIELD_IN_DATA;
-    match reason {
-        Refusal::RecordFormat => (Status::CONNECT_INCOMPATIBLE_FORMAT.dnr(), 0),
-        Refusal::HostNotAllowed => (Status::CONNECT_INVALID_HOST.dnr(), 0),
-        Refusal::NeedsTls | Refusal::OtherIdentity => (Status::CONNECT_INVALID_HOST.dnr(), 0),
-        // The host may have the next key by its next try.
-        Refusal::TlsKeyRevoked => (Status::CONNECT_INVALID_HOST, 0),
-        Refusal::HostName => (INVALID.dnr(), in_data(offset_of!(ConnectData, host_nqn))),
-        Refusal::UnknownSubsystem | Refusal::DiscoveryOnly | Refusal::OtherPort => {
-            (INVALID.dnr(), in_data(offset_of!(ConnectData, subsystem_nqn)))
-        }
-        Refusal::StaticController => (INVALID.dnr(), in_data(offset_of!(ConnectData, controller_id))),
-        Refusal::QueueSize => (INVALID.dnr(), in_command(offset_of!(Connect, queue_size))),
-        Refusal::QueueId => (INVALID.dnr(), in_command(offset_of!(Connect, queue_id))),
-        // The host's controller may have just ended, and its id gone to another.
-        Refusal::UnknownController => (INVALID, in_data(offset_of!(ConnectData, controller_id))),
-        Refusal::OtherHost => (INVALID, in_data(offset_of!(ConnectData, host_nqn))),
-        Refusal::OtherHostId => (INVALID, in_data(offset_of!(ConnectData, host_id))),
-        Refusal::NotReady => (INVALID, in_command(offset_of!(Connect, queue_id))),
-        Refusal::QueueInUse => (Status::COMMAND_SEQUENCE_ERROR, 0),
-        Refusal::TooManyControllers
-        | Refusal::TooManyForHost
-        | Refusal::TooManyForAddress
-        | Refusal::TooManyQueues
-        | Refusal::KeyRemoved
-        | Refusal::IdTaken
-        | Refusal::StillDraining => (Status::CONNECT_CONTROLLER_BUSY, 0),
-    }
 }

@@ -1,35 +1,38 @@
-//! The SMART log: the drives' own where there are drives, and otherwise what the target has counted.
+//! The SMART log: what a namespace's storage reports of itself, or else what the target has counted.
 
 use std::collections::BTreeMap;
 
+use shunt_nvme_spec::Status;
 use shunt_nvme_spec::log::Health;
 use zerocopy::FromZeros;
 
+use super::admin::Admin;
 use super::events::Event;
 use super::{Target, Usage};
+use crate::io::ALL_NAMESPACES;
 
 /// By handle.
 #[derive(Default)]
 pub struct Meters {
     usage: BTreeMap<usize, Usage>,
-    drives: BTreeMap<usize, Health>,
+    reported: BTreeMap<usize, Health>,
 }
 
 impl Meters {
     pub fn forget(&mut self, handle: usize) {
         self.usage.remove(&handle);
-        self.drives.remove(&handle);
+        self.reported.remove(&handle);
     }
 
     /// The sum of the namespaces' counts, and the worst of their conditions.
-    pub fn health(&self, handles: impl Iterator<Item = usize>) -> Health {
+    fn health(&self, handles: impl Iterator<Item = usize>) -> Health {
         handles.map(|handle| self.of(handle)).reduce(merge).unwrap_or_else(|| counted(Usage::default()))
     }
 
     fn of(&self, handle: usize) -> Health {
         let counted = counted(self.usage.get(&handle).copied().unwrap_or_default());
-        let Some(&drive) = self.drives.get(&handle) else { return counted };
-        Health { media_errors: drive.media_errors.max(counted.media_errors), ..drive }
+        let Some(&own) = self.reported.get(&handle) else { return counted };
+        Health { media_errors: own.media_errors.max(counted.media_errors), ..own }
     }
 }
 
@@ -70,19 +73,39 @@ fn merge(a: Health, b: Health) -> Health {
     }
 }
 
+impl Admin<'_> {
+    pub fn health(&self) -> Result<Health, Status> {
+        let mut health = match self.request.command.nsid.get() {
+            0 | ALL_NAMESPACES => self.overall_health(),
+            nsid => self.meters.of(self.active_namespace(nsid)?.handle),
+        };
+        health.critical_warning = self.controller.features.warnings(&health);
+        health.error_entries.set(self.controller.errors.count().into());
+        Ok(health)
+    }
+
+    /// Those that hold now, and that the host has asked to hear of.
+    pub fn enabled_warnings(&self) -> u8 {
+        self.controller.features.enabled_warnings(&self.overall_health())
+    }
+
+    fn overall_health(&self) -> Health {
+        self.meters.health(self.controller.view().iter().map(|(_, access)| access.handle))
+    }
+}
+
 impl Target {
     pub fn set_usage(&mut self, handle: usize, usage: Usage) {
         self.meters.usage.insert(handle, usage);
     }
 
-    /// Takes the SMART log of the drive behind a namespace, and tells its hosts of any new warning.
+    /// Takes the SMART log of a namespace's storage, and tells its hosts of any new warning.
     pub fn set_health(&mut self, handle: usize, health: Health) {
-        let before = self.meters.drives.insert(handle, health);
+        let before = self.meters.reported.insert(handle, health);
         for controller in self.controllers.values_mut() {
-            let warnings = |health: &Health| controller.features.warnings(health);
+            let warnings = |health: &Health| controller.features.enabled_warnings(health);
             let new = warnings(&health) & !before.as_ref().map_or(0, warnings);
-            let new = new & controller.features.enabled_events() as u8;
-            if new != 0 && controller.access().iter().any(|(_, access)| access.handle == handle) {
+            if new != 0 && controller.view().iter().any(|(_, access)| access.handle == handle) {
                 controller.raise(Event::Health { warnings: new }, &mut self.outbox);
             }
         }

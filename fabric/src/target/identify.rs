@@ -9,14 +9,14 @@ use super::events::{DISCOVERY_NOTICES, IO_NOTICES};
 use super::features::KEEP_ALIVE_STEP_MS;
 use super::properties::VERSION;
 use super::{Namespace, Subsystem, padded};
+use crate::Nqn;
 use crate::capsule::require;
 use crate::io::ALL_NAMESPACES;
 use crate::limits::{
     ANA_TRANSITION_SECONDS, ERROR_LOG_ENTRIES, MAX_ANA_GROUP, MAX_COMPARE_AND_WRITE, MAX_COPY,
-    MAX_COPY_RANGES, MAX_DEALLOCATE_BLOCKS, MAX_DEALLOCATE_RANGES, MAX_EVENT_REQUESTS, MAX_IN_CAPSULE,
-    MAX_NSID, MAX_QUEUE_SIZE, MAX_TRANSFER, MAX_VERIFY, MAX_WRITE_ZEROES,
+    MAX_COPY_RANGES, MAX_DEALLOCATE_BLOCKS, MAX_DEALLOCATE_RANGES, MAX_EVENT_REQUESTS, MAX_NSID,
+    MAX_QUEUE_SIZE, MAX_TRANSFER, MAX_VERIFY, MAX_WRITE_ZEROES,
 };
-use crate::{Nqn, Transport, rdma};
 
 const MODEL: &str = "shunt";
 pub const FIRMWARE: &str = env!("CARGO_PKG_VERSION");
@@ -34,10 +34,10 @@ impl Admin<'_> {
         }
         let subsystem = self.subsystem.ok_or(Status::INVALID_FIELD.dnr())?;
         let is_nvm = (command.cdw11.get() >> 24) as u8 == identify::CSI_NVM;
-        // A namespace that could exist but does not is all zeros.
         let host = &self.controller.host.nqn;
+        // A namespace that could exist but does not is all zeros.
         let describe = |describe: &dyn Fn(&Namespace) -> Reply| {
-            Ok(find(subsystem, host, nsid)?.map_or_else(|| page(Vec::new()), describe))
+            Ok(self.namespace(nsid)?.map_or_else(|| page(Vec::new()), describe))
         };
         match structure {
             cns::NAMESPACE => {
@@ -46,9 +46,7 @@ impl Admin<'_> {
             cns::INDEPENDENT_NAMESPACE => describe(&independent_namespace),
             // All of it is about protection information.
             cns::COMMAND_SET_NAMESPACE if is_nvm => describe(&|_| page(Vec::new())),
-            cns::NAMESPACE_DESCRIPTORS => {
-                find(subsystem, host, nsid)?.map(descriptors).ok_or(Status::INVALID_FIELD.dnr())
-            }
+            cns::NAMESPACE_DESCRIPTORS => self.active_namespace(nsid).map(descriptors),
             cns::ACTIVE_NAMESPACES => active_namespaces(subsystem, host, nsid),
             cns::COMMAND_SET_ACTIVE_NAMESPACES if is_nvm => active_namespaces(subsystem, host, nsid),
             cns::COMMAND_SET_CONTROLLER if is_nvm => Ok(nvm_controller()),
@@ -72,14 +70,11 @@ impl Admin<'_> {
         id.aerl = MAX_EVENT_REQUESTS as u8 - 1;
         id.lpa = Controller::LPA_EXTENDED_DATA;
         id.kas.set((KEEP_ALIVE_STEP_MS / 100) as u16);
-        let (descriptor, in_capsule) = match self.controller.origin.transport {
-            Transport::Tcp => (Controller::SGLS_TRANSPORT, MAX_IN_CAPSULE),
-            Transport::Rdma => (Controller::SGLS_KEYED, rdma::MAX_IN_CAPSULE),
-        };
-        id.sgls.set(Controller::SGLS_BYTE_ALIGNED | Controller::SGLS_OFFSET | descriptor);
+        let transport = self.controller.origin.transport;
+        id.sgls.set(Controller::SGLS_BYTE_ALIGNED | transport.descriptors);
         id.msdbd = 1;
         if self.subsystem.is_some() {
-            add_io_capabilities(&mut id, in_capsule);
+            add_io_capabilities(&mut id, transport.max_in_capsule);
         }
         id
     }
@@ -128,11 +123,6 @@ fn nvm_controller() -> Reply {
     id.dmrsl.set(MAX_DEALLOCATE_BLOCKS);
     id.dmsl.set(u64::from(id.dmrl) * u64::from(MAX_DEALLOCATE_BLOCKS));
     Reply::of(&id)
-}
-
-fn find<'a>(subsystem: &'a Subsystem, host: &Nqn, nsid: u32) -> Result<Option<&'a Namespace>, Status> {
-    require((1..=MAX_NSID).contains(&nsid), Status::INVALID_NAMESPACE)?;
-    Ok(subsystem.namespace(nsid).filter(|namespace| namespace.is_visible_to(host)))
 }
 
 fn attributes(namespace: &Namespace) -> u8 {

@@ -2,11 +2,12 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use shunt_nvme_spec::{Command, Status};
+use shunt_nvme_spec::{Command, Status, opcode};
 
-use super::Reservation;
+use super::{Refusal, Reservation};
+use crate::capsule::{FUSE, PSDT, check_flags, require};
 use crate::io::View;
-use crate::{Nqn, Tag, Transport};
+use crate::{Nqn, Profile, Tag};
 
 /// The caller's name for a queue. It is never used again for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,7 +23,7 @@ pub struct Origin {
     /// The address that it connected from.
     pub peer: IpAddr,
     pub discovery_only: bool,
-    pub transport: Transport,
+    pub transport: Profile,
 }
 
 /// A command on an admin queue or on a queue that is not yet bound, or a reservation command. The caller itself
@@ -37,6 +38,18 @@ pub struct Request<'a> {
     pub data: &'a [u8],
     /// The length of a [`Transfer::ToHost`](crate::Transfer::ToHost), otherwise 0.
     pub reply_len: u32,
+}
+
+impl Request<'_> {
+    /// A Fabrics command has a PSDT of its own: 10b with data, or 00b. Linux and SPDK send 01b, as for any other.
+    pub(super) fn check_flags(&self) -> Result<(), Status> {
+        match self.command {
+            &Command { opcode: opcode::FABRICS, flags, .. } => {
+                require(flags & FUSE == 0 && flags & PSDT != PSDT, Status::INVALID_FIELD)
+            }
+            command => check_flags(command),
+        }
+    }
 }
 
 /// What the caller must do, in this order. An action on a queue that has closed meanwhile is dropped.
@@ -111,59 +124,6 @@ pub enum CloseReason {
     Unauthenticated,
 }
 
-/// Why a Connect failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    #[error("unknown record format")]
-    RecordFormat,
-    #[error("the host's name is not a valid NQN")]
-    HostName,
-    #[error("no such subsystem")]
-    UnknownSubsystem,
-    #[error("this port serves only discovery")]
-    DiscoveryOnly,
-    #[error("this port does not serve the subsystem")]
-    OtherPort,
-    #[error("the subsystem does not allow this host")]
-    HostNotAllowed,
-    #[error("the host must use TLS, and came in the clear")]
-    NeedsTls,
-    #[error("its TLS identity names another host or subsystem")]
-    OtherIdentity,
-    #[error("its TLS key has been revoked")]
-    TlsKeyRevoked,
-    #[error("unsupported queue size")]
-    QueueSize,
-    #[error("the queue id is out of range")]
-    QueueId,
-    #[error("controllers are dynamic, and the host asked for a particular one")]
-    StaticController,
-    #[error("the subsystem has no such controller")]
-    UnknownController,
-    #[error("the controller is another host's")]
-    OtherHost,
-    #[error("the host id differs from the controller's")]
-    OtherHostId,
-    #[error("the controller is not enabled")]
-    NotReady,
-    #[error("the target has no room for another controller")]
-    TooManyControllers,
-    #[error("the host has too many controllers")]
-    TooManyForHost,
-    #[error("the host's address has too many controllers")]
-    TooManyForAddress,
-    #[error("the host has too many I/O queues")]
-    TooManyQueues,
-    #[error("the queue id is still in use")]
-    QueueInUse,
-    #[error("the host's earlier commands are still running")]
-    StillDraining,
-    #[error("the key that it authenticated with has just been removed")]
-    KeyRemoved,
-    #[error("another controller took its id while it authenticated")]
-    IdTaken,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Notice {
     #[error("host {host} connected to {subsystem} as controller {controller}")]
@@ -202,7 +162,7 @@ pub struct Usage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ControllerView<'a> {
+pub struct ControllerSummary<'a> {
     pub id: u16,
     pub host: &'a Nqn,
     /// As in [`Binding`].

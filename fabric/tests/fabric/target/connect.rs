@@ -1,5 +1,7 @@
 //! Who gets a queue, who waits for one, and which controller id they get.
 
+use std::ops::RangeInclusive;
+
 use shunt_fabric::host::command;
 use shunt_fabric::limits::*;
 use shunt_fabric::target::{Binding, Config, Notice, Refusal};
@@ -54,7 +56,7 @@ fn a_bad_parameter_is_named_by_its_offset() {
     let discovery = rig.enabled(Connect::admin(ALICE, DISCOVERY));
     let unterminated = format!("{DB:x<256}");
     let cases = [
-        (Connect { size: 30, ..ALICE_DB }, 44),
+        (Connect { size: 0, ..ALICE_DB }, 44),
         (Connect { size: 128, ..ALICE_DB }, 44),
         (Connect { size: 0, ..admin.io(1) }, 44),
         (Connect { size: 0xffff, ..admin.io(1) }, 44),
@@ -104,6 +106,16 @@ fn an_io_queue_must_match_its_controller_and_may_try_again() {
 }
 
 #[test]
+fn an_io_queue_must_come_to_its_controllers_port() {
+    let mut rig = Rig::with(two_ports());
+    let admin = rig.enabled(ALICE_DB);
+    rig.origin.port = 1;
+    assert_eq!(rig.refusal(admin.io(1)), (INVALID, IN_DATA | 16));
+    rig.origin.port = 0;
+    rig.io_queue(admin, 1);
+}
+
+#[test]
 fn connect_comes_first_and_once() {
     let (mut rig, admin) = Rig::running();
     let (unbound, io) = (rig.new_queue(), rig.io_queue(admin, 1));
@@ -118,8 +130,29 @@ fn connect_comes_first_and_once() {
     assert_eq!(status(admin.queue, connect, &data), OUT_OF_SEQUENCE.dnr());
     assert_eq!(status(io, connect, &data), OUT_OF_SEQUENCE);
     assert_eq!(status(unbound, connect, &data[..512]), Status::DATA_SGL_LENGTH_INVALID.dnr());
-    assert_eq!(status(unbound, Command { flags: 0x41, ..connect }, &data), Status::INVALID_FIELD.dnr());
-    assert_eq!(status(unbound, Command { flags: 0, ..connect }, &data), Status::SUCCESS);
+    assert_eq!(status(unbound, connect, &data), Status::SUCCESS);
+}
+
+#[test]
+fn a_fabrics_command_may_have_any_psdt_but_the_reserved_one() {
+    let (mut rig, admin) = Rig::running();
+    let (connect, data) = ALICE_DB.build();
+    for (flags, is_valid) in [(0, true), (0x40, true), (0x80, true), (0xc0, false), (0x41, false)] {
+        let property = rig.run(admin.queue, Command { flags, ..command::get_property(CSTS) });
+        assert_eq!(property.result(), if is_valid { Ok(1) } else { Err(Status::INVALID_FIELD.dnr()) });
+        let queue = rig.new_queue();
+        let pending = rig.send(queue, Command { flags, ..connect }, &data);
+        let answer = rig.answer(pending).unwrap();
+        let refusal = (!answer.status.is_success()).then_some((answer.status, answer.result));
+        assert_eq!(refusal, (!is_valid).then_some((INVALID.dnr(), 1)), "Connect never has Invalid Field");
+    }
+}
+
+#[test]
+fn an_admin_queue_may_be_as_small_as_any() {
+    let mut rig = Rig::new();
+    let admin = rig.enabled(Connect { size: 1, ..ALICE_DB });
+    assert_eq!(rig.bindings[&admin.queue].size, 2);
 }
 
 #[test]
@@ -205,9 +238,15 @@ fn its_io_queues_wait_too_if_the_old_controller_ends_late() {
     assert_eq!(rig.answer(held).unwrap().result(), Ok(new.id.into()));
 }
 
+fn with_ids(ids: RangeInclusive<u16>, first_controller_id: u16) -> Rig {
+    let mut config = Config { first_controller_id, ..config() };
+    config.subsystems[0].controller_ids = Some(ids);
+    Rig::with(config)
+}
+
 #[test]
 fn controller_ids_go_round_their_range_and_skip_those_in_use() {
-    let mut rig = Rig::with(Config { controller_ids: Some(10..=12), first_controller_id: 11, ..config() });
+    let mut rig = with_ids(10..=12, 11);
     let [first, second] = [(); 2].map(|()| rig.enabled(ALICE_DB));
     let io = rig.io_queue(second, 1);
     rig.close(first.queue);
@@ -226,7 +265,7 @@ fn controller_ids_carry_on_after_a_restart() {
     let mut after = Rig::with(Config { first_controller_id: before.target.next_controller_id(), ..config() });
     assert_eq!([after.connect(ALICE_DB).id, after.connect(ALICE_DB).id], [0xffef, 1]);
     for first_controller_id in [0, 99, 0xffff] {
-        let mut rig = Rig::with(Config { controller_ids: Some(100..=199), first_controller_id, ..config() });
+        let mut rig = with_ids(100..=199, first_controller_id);
         assert!((100..=199).contains(&rig.connect(ALICE_DB).id));
     }
 }
