@@ -127,11 +127,13 @@ pub fn direction(command: &Command) -> u8 {
     code & (TO_CONTROLLER | TO_HOST)
 }
 
-/// Refuses fused operations and PRPs. In a Fabrics command PSDT was once reserved, so it may be clear.
+/// Refuses fused operations and PRPs. A Fabrics command has a PSDT of its own, 10b with data or 00b, though Linux
+/// and SPDK send 01b as for any other.
 #[inline]
 pub(crate) fn check_flags(command: &Command) -> Result<(), Status> {
     let flags = command.flags & (FUSE | PSDT);
-    require(flags == PLAIN_FLAGS || (flags == 0 && command.opcode == opcode::FABRICS), Status::INVALID_FIELD)
+    let is_fabrics = command.opcode == opcode::FABRICS && flags & FUSE == 0 && flags != PSDT;
+    require(flags == PLAIN_FLAGS || is_fabrics, Status::INVALID_FIELD)
 }
 
 /// Fails for good with `status` unless `condition` holds.

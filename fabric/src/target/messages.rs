@@ -2,10 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use shunt_nvme_spec::{Command, Status, opcode};
+use shunt_nvme_spec::{Command, Status};
 
 use super::{Refusal, Reservation};
-use crate::capsule::{FUSE, PSDT, check_flags, require};
+use crate::capsule::check_flags;
 use crate::io::View;
 use crate::{Nqn, Profile, Tag};
 
@@ -41,14 +41,8 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
-    /// A Fabrics command has a PSDT of its own: 10b with data, or 00b. Linux and SPDK send 01b, as for any other.
     pub(super) fn check_flags(&self) -> Result<(), Status> {
-        match self.command {
-            &Command { opcode: opcode::FABRICS, flags, .. } => {
-                require(flags & FUSE == 0 && flags & PSDT != PSDT, Status::INVALID_FIELD)
-            }
-            command => check_flags(command),
-        }
+        check_flags(self.command)
     }
 }
 

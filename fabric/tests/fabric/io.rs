@@ -32,6 +32,13 @@ fn ranges(list: &[(u64, u32)]) -> Result<Vec<(u64, u32)>, Status> {
 }
 
 #[test]
+fn a_queue_may_authenticate_again_with_any_psdt_but_the_reserved_one() {
+    let send = |flags| run(Command { flags, ..command::new(0x7f, 5, 64) }, Transfer::InCapsule(64));
+    assert_eq!([0, 0x40, 0x80].map(send), [Ok(Op::Forward); 3]);
+    assert_eq!([0xc0, 0x41].map(send), [Err(Status::INVALID_FIELD.dnr()); 2]);
+}
+
+#[test]
 fn each_command_becomes_its_work() {
     let lba = BLOCKS - 8;
     assert_eq!(
