@@ -11,7 +11,7 @@ use crate::{appliance, key, output};
 /// Leaves this machine's devices out of it. Prints the key files that must go along, from the file's folder.
 pub fn parse(file: &Path) -> Result<()> {
     let settings = Settings::load(Some(file))?;
-    warn(&settings);
+    output::warn(&settings.warnings);
     // Read as if it were in place, a name shows where it leads on the appliance.
     let in_place = Settings::outline(Path::new(defaults::FILE), &settings.text)?.keyring.files;
     let (there, here) =
@@ -30,12 +30,7 @@ pub fn parse(file: &Path) -> Result<()> {
     output::print(names)
 }
 
-fn warn(settings: &Settings) {
-    settings.warnings.iter().for_each(|warning| output::remark(&format!("warning: {warning}")));
-}
-
 pub fn run(file: Option<&Path>, json: bool) -> Result<()> {
-    let file = file.or(defaults::file());
     let file = file.with_context(|| format!("{} does not exist: name a file with -c", defaults::FILE))?;
     let settings = Settings::load(Some(file))?;
     output::start_log(Level::WARN)?;
@@ -47,6 +42,6 @@ pub fn run(file: Option<&Path>, json: bool) -> Result<()> {
         let report = serde_json::json!({"findings": findings, "warnings": settings.warnings});
         return output::print([report.to_string()]);
     }
-    warn(&settings);
+    output::warn(&settings.warnings);
     output::print(findings.into_iter().chain([format!("{} is valid", file.display())]))
 }

@@ -11,7 +11,8 @@ use shunt_dataplane::Monitor;
 use shunt_dataplane::stats::{DriveState, DriveStats, PortMode, PortStats, Snapshot};
 
 use crate::control::{self, Reply, Request};
-use crate::{File, config, output, text};
+use crate::flags::Common;
+use crate::{config, output, port_status, text};
 
 const WORN_PERCENT: u8 = 90;
 const HOT_CELSIUS: i16 = 70;
@@ -29,13 +30,10 @@ pub const WARNINGS: [(&str, Reason, &str); 5] = [
 #[derive(Args)]
 pub struct Arguments {
     #[command(flatten)]
-    file: File,
+    common: Common,
     /// Leave out problems of this kind
     #[arg(long, value_name = "REASON", value_delimiter = ',')]
     ignore: Vec<Reason>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -86,13 +84,13 @@ impl Vitals {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let socket = config::control_socket(arguments.file.config.as_deref())?;
+    let socket = config::control_socket(arguments.common.file.if_any())?;
     let Answer { mut problems } = control::call(&socket, Request::Health)?;
     problems.retain(|problem| !arguments.ignore.contains(&problem.reason));
     let line = |Problem { reason, message }: &Problem| {
         format!("{}: {message}", reason.to_possible_value().expect("none is skipped").get_name())
     };
-    match (arguments.json, problems.is_empty()) {
+    match (arguments.common.json, problems.is_empty()) {
         (true, healthy) => output::print([json!({ "healthy": healthy, "problems": problems }).to_string()])?,
         (false, true) => output::print(["healthy"])?,
         (false, false) => output::print(problems.iter().map(line))?,
@@ -104,22 +102,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 /// The running target's end.
 pub fn answer(monitor: &Monitor, state_dir: Option<&Path>) -> Reply {
     Ok(json!(Answer { problems: Vitals::take(monitor, state_dir)?.problems() }))
-}
-
-pub fn port_name(port: &PortStats) -> String {
-    let transport = if port.mode == PortMode::Rdma { "rdma:" } else { "" };
-    match port.address.contains(':') {
-        true => format!("{transport}[{}]:{}", port.address, port.port),
-        false => format!("{transport}{}:{}", port.address, port.port),
-    }
-}
-
-pub fn is_up(port: &PortStats) -> bool {
-    port.link_up != Some(false) && !port.lease_lost
-}
-
-pub fn is_in_copy_mode(port: &PortStats) -> bool {
-    matches!(port.mode, PortMode::Copy | PortMode::Generic)
 }
 
 /// 0 if the folder is gone, read-only, or out of inodes.
@@ -163,14 +145,15 @@ fn drive_problems(drive: &DriveStats) -> Vec<Problem> {
 }
 
 fn port_problems(port: &PortStats) -> impl Iterator<Item = Problem> {
-    let name = format!("port {} on {}", port_name(port), port.interface.as_deref().unwrap_or("the kernel"));
+    let name =
+        format!("port {} on {}", port_status::name(port), port.interface.as_deref().unwrap_or("the kernel"));
     let message = match &port.rdma {
-        Some(rdma) => format!("port {} on {} is not active", port_name(port), rdma.device),
-        None if port.mode == PortMode::Rdma => format!("port {} has no RDMA device", port_name(port)),
+        Some(rdma) => format!("port {} on {} is not active", port_status::name(port), rdma.device),
+        None if port.mode == PortMode::Rdma => format!("port {} has no RDMA device", port_status::name(port)),
         None => format!("{name} has {}", if port.lease_lost { "lost its DHCP lease" } else { "no carrier" }),
     };
-    let down = (!is_up(port)).then_some(Problem { reason: Reason::PortDown, message });
-    let copying = is_in_copy_mode(port).then(|| Problem {
+    let down = (!port_status::is_up(port)).then_some(Problem { reason: Reason::PortDown, message });
+    let copying = port_status::is_in_copy_mode(port).then(|| Problem {
         reason: Reason::CopyMode,
         message: format!("{name} is not zero-copy: {}", port.mode_reason.as_deref().unwrap_or("see the log")),
     });

@@ -6,13 +6,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Subcommand, ValueEnum};
 use serde_json::json;
+use shunt_dataplane::config::Config;
 use shunt_dataplane::config::keys::{DhchapKey, Hash, HostKeys, KeyError, Secret, TlsKey};
-use shunt_dataplane::config::{Config, Nqn, PortConfig};
 use shunt_dataplane::key_file;
 
 use crate::change::{self, Change, KeyChange};
 use crate::config;
-use crate::config::keys::{CONTROLLER, DHCHAP, TLS};
 use crate::output;
 use crate::setup::writing::{self, PRIVATE};
 
@@ -134,7 +133,7 @@ fn check(file: Option<&Path>, json: bool) -> Result<()> {
         let report = json!({"kind": kind, "bytes": bytes, "hash": hash, "warnings": warning.as_slice()});
         return output::print([report.to_string()]);
     }
-    warning.iter().for_each(|warning| output::remark(&format!("warning: {warning}")));
+    output::warn(warning);
     output::print([format!(
         "a valid {title} key of {bytes} bytes, with {}",
         hash.as_deref().unwrap_or("no transform")
@@ -158,35 +157,4 @@ pub fn findings(config: &Config) -> impl Iterator<Item = String> {
             },
         )
     })
-}
-
-/// How a Linux host presents its keys: each option of `nvme connect`, the target's setting, and the host's file.
-pub struct Credentials(Vec<(&'static str, &'static str, String)>);
-
-impl Credentials {
-    /// None if the port would not let the host in.
-    pub fn new(port: &PortConfig, subsystem: &Nqn, keys: Option<&HostKeys>) -> Option<Self> {
-        let counts = keys.map_or([0; 3], |keys| [keys.tls.len(), keys.dhchap.len(), keys.dhchap_ctrl.len()]);
-        let options = [
-            ("--tls --tls-key", TLS, "tls"),
-            ("--dhchap-secret", DHCHAP, "dhchap"),
-            ("--dhchap-ctrl-secret", CONTROLLER, "ctrl"),
-        ];
-        // A host may have other keys in each subsystem, and an NQN makes no name for a file.
-        let stem = format!("/etc/nvme/shunt-{:08x}", crc32c::crc32c(subsystem.as_str().as_bytes()));
-        let used = options.into_iter().zip(counts).filter(|(_, count)| *count > 0);
-        let files =
-            used.map(|((option, [setting, _], name), _)| (option, setting, format!("{stem}-{name}.key")));
-        (port.tls == (counts[0] > 0)).then(|| Self(files.collect()))
-    }
-
-    /// For a shell, each after a space.
-    pub fn options(&self) -> String {
-        self.0.iter().map(|(option, _, file)| format!(" {option} \"$(cat {file})\"")).collect()
-    }
-
-    /// Each after the setting that has its key on the target.
-    pub fn files(self) -> impl Iterator<Item = (&'static str, String)> {
-        self.0.into_iter().map(|(_, setting, file)| (setting, file))
-    }
 }

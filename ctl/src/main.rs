@@ -6,17 +6,21 @@ mod appliance;
 mod change;
 mod check;
 mod config;
+mod connect;
 mod control;
 mod demo;
 mod doctor;
+mod flags;
 mod health;
 mod inquire;
 mod key;
 mod log;
 mod metrics;
+mod netlink;
 mod output;
 mod panics;
 mod pmem;
+mod port_status;
 mod privileges;
 mod restart;
 mod serve;
@@ -24,19 +28,21 @@ mod setup;
 mod signals;
 mod stats;
 mod supervisor;
+mod sysfs;
 mod tap;
 mod text;
 mod top;
 mod volume;
 
 use std::alloc::System;
-use std::path::PathBuf;
 use std::process::{self, ExitCode};
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use zeroizing_alloc::ZeroAlloc;
+
+use crate::flags::{Common, File};
 
 /// The text of a key passes through the parsers of TOML and JSON, which wipe nothing. No read or write allocates.
 #[global_allocator]
@@ -61,13 +67,7 @@ enum Command {
     /// Serve until SIGTERM or SIGINT; without a file, one ram namespace on 127.0.0.1
     Serve(File),
     /// Validate a configuration against this machine, and change nothing
-    Check {
-        #[command(flatten)]
-        file: File,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Check(Common),
     #[command(flatten)]
     Setup(setup::Setup),
     #[command(flatten)]
@@ -84,23 +84,11 @@ enum Command {
     /// Watch a running target
     Top(File),
     /// Print a running target's counters
-    Stats {
-        #[command(flatten)]
-        file: File,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Stats(Common),
     /// Say what is wrong with a running target, and exit with 1 if anything is
     Health(health::Arguments),
     /// Check this machine's set-up, and print the fix for each fault
-    Doctor {
-        #[command(flatten)]
-        file: File,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Doctor(Common),
     /// Show the commands that a running target answers, with their timing
     Trace(tap::trace::Arguments),
     /// Write the packets of a running target's xdp ports to a pcap file
@@ -133,13 +121,6 @@ enum Hidden {
     Appliance(appliance::Appliance),
 }
 
-#[derive(Args)]
-struct File {
-    /// The configuration file [default: /etc/shunt/shunt.toml, if it exists]
-    #[arg(short, long, value_name = "FILE")]
-    config: Option<PathBuf>,
-}
-
 fn main() -> ExitCode {
     panics::end_the_process();
     let matches =
@@ -170,17 +151,17 @@ fn explain_usage<T>(error: clap::Error) -> T {
 fn run(command: Command) -> Result<()> {
     match command {
         Command::Demo { seconds } => demo::run(seconds.map(|seconds| Duration::from_secs(seconds.into()))),
-        Command::Serve(file) => serve::run(file.config.as_deref()),
-        Command::Check { file, json } => check::run(file.config.as_deref(), json),
+        Command::Serve(file) => serve::run(file.if_any()),
+        Command::Check(Common { file, json }) => check::run(file.if_any(), json),
         Command::Setup(command) => setup::run(&command),
         Command::Change(change) => change::run(&change),
         Command::Key(command) => key::run(command),
         Command::Pmem(command) => pmem::run(&command),
         Command::Volume(command) => volume::run(&command),
-        Command::Top(file) => top::run(file.config.as_deref()),
-        Command::Stats { file, json } => stats::run(file.config.as_deref(), json),
+        Command::Top(file) => top::run(file.if_any()),
+        Command::Stats(Common { file, json }) => stats::run(file.if_any(), json),
         Command::Health(arguments) => health::run(&arguments),
-        Command::Doctor { file, json } => doctor::run(file.config.as_deref(), json),
+        Command::Doctor(Common { file, json }) => doctor::run(file.if_any(), json),
         Command::Trace(arguments) => tap::trace::run(&arguments),
         Command::Capture(arguments) => tap::capture::run(&arguments),
         Command::Discover { address, inquiry } => inquire::discover(&address, &inquiry),

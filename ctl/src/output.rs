@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -25,7 +26,12 @@ struct Held {
 /// Writes lines to standard output.
 pub fn print(lines: impl IntoIterator<Item = impl AsRef<str>>) -> Result<()> {
     let text: String = lines.into_iter().map(|line| printable(line.as_ref()) + "\n").collect();
-    match io::stdout().write_all(text.as_bytes()) {
+    print_unescaped(text.as_bytes())
+}
+
+/// Only for text that is all our own.
+pub fn print_unescaped(bytes: &[u8]) -> Result<()> {
+    match io::stdout().write_all(bytes) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to standard output"),
     }
@@ -40,6 +46,10 @@ pub fn remark(line: &str) {
         None => {}
     }
     let _ = io::stderr().write_all(line.as_bytes());
+}
+
+pub fn warn(warnings: impl IntoIterator<Item = impl Display>) {
+    warnings.into_iter().for_each(|warning| remark(&format!("warning: {warning}")));
 }
 
 /// Keeps remarks and the log back until [`release`].

@@ -57,7 +57,7 @@ fn check(path: &Path, json: bool) -> Result<()> {
     if json {
         output::print([serde_json::to_string(&report)?])?;
     } else {
-        report.warnings.iter().for_each(|warning| output::remark(&format!("warning: {warning}")));
+        output::warn(&report.warnings);
         let verdict = format!("{name} is sound, and has {} of data", text::bytes(report.data_bytes as f64));
         output::print(report.problems.iter().chain((count == 0).then_some(&verdict)))?;
     }

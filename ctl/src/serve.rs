@@ -1,27 +1,27 @@
 //! `shunt serve`
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use nix::sys::signal::Signal;
-use shunt_dataplane::config::{Config, Nqn, PortConfig};
+use serde::Serialize;
+use shunt_dataplane::config::{Config, PortConfig};
 use shunt_dataplane::stats::Snapshot;
 use shunt_dataplane::{Monitor, Target};
 use tracing::{Level, info, warn};
 
 use crate::change::{Locked, Served};
-use crate::config::{Settings, defaults};
+use crate::config::Settings;
 use crate::control::{Reply, Request, Server};
-use crate::key::Credentials;
-use crate::output;
 use crate::privileges::Needs;
 use crate::restart::patiently;
 use crate::signals::Signals;
 use crate::supervisor::Supervisor;
+use crate::{connect, output};
 
 const MAX_CONNECT_LINES: usize = 32;
 /// How often to look whether DHCP has changed an address.
@@ -31,7 +31,6 @@ const LEASE_WATCH: Duration = Duration::from_secs(1);
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 pub fn run(file: Option<&Path>) -> Result<()> {
-    let file = file.or(defaults::file());
     // A command that changed the file now would find no target, and this one would miss the change.
     let starting = file.and_then(|file| Locked::take(file, LOCK_PATIENCE).ok());
     let mut settings = Settings::load(file)?;
@@ -77,21 +76,16 @@ fn answer(monitor: &Monitor, changes: &Served, state_dir: Option<&Path>, request
     match request {
         Request::Health => crate::health::answer(monitor, state_dir),
         Request::Trace(_) | Request::Capture(_) => Err("that is a stream".into()),
-        Request::Apply(proposal) => {
-            serde_json::to_value(changes.apply(&proposal)?).map_err(|error| error.to_string())
-        }
-        Request::Plan(proposal) => {
-            serde_json::to_value(changes.plan(&proposal)?).map_err(|error| error.to_string())
-        }
-        Request::AcceptLoss { serial } => changes.accept_loss(&serial).map(Into::into),
-        Request::Volumes { drive, order } => {
-            serde_json::to_value(changes.volumes(&drive, &order)?).map_err(|error| error.to_string())
-        }
-        Request::Stats => {
-            let snapshot = monitor.snapshot().ok_or("the data plane does not answer")?;
-            serde_json::to_value(snapshot).map_err(|error| error.to_string())
-        }
+        Request::Apply(proposal) => reply(changes.apply(&proposal)?),
+        Request::Plan(proposal) => reply(changes.plan(&proposal)?),
+        Request::AcceptLoss { serial } => reply(changes.accept_loss(&serial)?),
+        Request::Volumes { drive, order } => reply(changes.volumes(&drive, &order)?),
+        Request::Stats => reply(monitor.snapshot().ok_or("the data plane does not answer")?),
     }
+}
+
+fn reply(result: impl Serialize) -> Reply {
+    serde_json::to_value(result).map_err(|error| error.to_string())
 }
 
 fn has_leases(config: &Config) -> bool {
@@ -164,11 +158,10 @@ fn announce(settings: &Settings, monitor: &Monitor) -> BTreeSet<IpAddr> {
 
 fn print_ways_in(heading: &str, config: &Config) {
     let mut lines = vec![heading.to_owned()];
-    let mut commands = connect_lines(config).peekable();
-    if commands.peek().is_some() {
-        lines.push(invitation(&Vec::from_iter(connect_lines(config).take(MAX_CONNECT_LINES))));
-    }
-    lines.extend(commands.by_ref().take(MAX_CONNECT_LINES).map(|command| format!("  {command}")));
+    let mut commands = connect::commands(config);
+    let shown = Vec::from_iter(commands.by_ref().take(MAX_CONNECT_LINES));
+    lines.extend((!shown.is_empty()).then(|| connect::invitation(&shown)));
+    lines.extend(shown.iter().map(|command| format!("  {}", command.line)));
     lines.extend(commands.next().map(|_| "  ... and more, which `nvme discover` lists".into()));
     if config.subsystems.iter().any(|subsystem| !subsystem.host_keys.is_empty()) {
         lines.push("A host that has keys needs each in the file that its line names.".into());
@@ -176,81 +169,5 @@ fn print_ways_in(heading: &str, config: &Config) {
     // Hosts are served whether or not anyone reads this.
     if let Err(error) = output::print(lines) {
         warn!("{error:#}");
-    }
-}
-
-/// What goes before these of [`connect_lines`].
-pub fn invitation(commands: &[String]) -> String {
-    let uses =
-        |transport| commands.iter().any(|line| line.starts_with(&format!("nvme connect -t {transport}")));
-    let modules = match (uses("tcp"), uses("rdma")) {
-        (true, true) => "-a nvme-tcp nvme-rdma",
-        (false, true) => "nvme-rdma",
-        (_, false) => "nvme-tcp",
-    };
-    format!("To connect a Linux host, run this on it as root, after `modprobe {modules}`:")
-}
-
-/// A command for each way in: every allowed host of every subsystem, through every port that takes it.
-pub fn connect_lines<'a>(config: &'a Config) -> impl Iterator<Item = String> {
-    config.subsystems.iter().flat_map(move |subsystem| {
-        let hosts = match subsystem.allow_any_host {
-            true => [None].into_iter().chain(subsystem.host_keys.keys().map(Some)).collect::<Vec<_>>(),
-            false => subsystem.hosts.iter().map(Some).collect(),
-        };
-        let through_ports = move |host: Option<&'a Nqn>| {
-            let ports = config.ports.iter().enumerate().filter(|(index, _)| subsystem.is_on(*index));
-            let keys = host.and_then(|host| subsystem.host_keys.get(host));
-            ports.filter_map(move |(_, port)| {
-                let options = Credentials::new(port, &subsystem.nqn, keys)?.options();
-                Some(connect_line(port, &subsystem.nqn, host, &options))
-            })
-        };
-        hosts.into_iter().flat_map(through_ports)
-    })
-}
-
-fn connect_line(port: &PortConfig, subsystem: &Nqn, host: Option<&Nqn>, options: &str) -> String {
-    let quote = |nqn: &Nqn| shlex::try_quote(nqn.as_str()).expect("an NQN holds no NUL").into_owned();
-    let address: IpAddr = match port.address {
-        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-        address => address,
-    };
-    let host = host.map(|host| format!(" --hostnqn {}", quote(host))).unwrap_or_default();
-    let note = if address == port.address { "" } else { "  # or another of this machine's addresses" };
-    let (transport, port) = (port.host_transport().name(), port.port);
-    format!("nvme connect -t {transport} -a {address} -s {port} -n {}{host}{options}{note}", quote(subsystem))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn each_allowed_host_gets_a_line_and_a_closed_subsystem_none() {
-        let mut config = defaults::target();
-        let open = "nvme connect -t tcp -a 127.0.0.1 -s 4420 -n nqn.2026-12.org.example:shunt-ram";
-        assert_eq!(connect_lines(&config).collect::<Vec<_>>(), [open]);
-
-        config.subsystems[0].allow_any_host = false;
-        assert_eq!(connect_lines(&config).count(), 0);
-
-        config.subsystems[0].hosts = ["a", "b"].map(defaults::example_nqn).into();
-        let expected =
-            ["a", "b"].map(|host| format!("{open} --hostnqn nqn.2026-12.org.example:shunt-{host}"));
-        assert_eq!(connect_lines(&config).collect::<Vec<_>>(), expected);
-    }
-
-    #[test]
-    fn a_shell_reads_an_odd_name_back_unchanged() {
-        let nqn: Nqn = "nqn.2026-12.org.example:$(id);'`x`*".parse().unwrap();
-        let port = PortConfig { address: Ipv4Addr::UNSPECIFIED.into(), ..defaults::target().ports.remove(0) };
-        let line = connect_line(&port, &nqn, None, "").replacen("nvme", "echo", 1);
-        let echoed = std::process::Command::new("sh").args(["-c", &line]).output().unwrap().stdout;
-        assert_eq!(
-            String::from_utf8(echoed).unwrap(),
-            format!("connect -t tcp -a 127.0.0.1 -s 4420 -n {nqn}\n")
-        );
     }
 }

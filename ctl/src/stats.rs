@@ -2,14 +2,13 @@
 
 use std::path::Path;
 
-use crate::health;
 use anyhow::Result;
 use serde_json::Value;
-use shunt_dataplane::stats::{Latency, LimitStats, PortMode, PortStats, RdmaStats, Snapshot};
+use shunt_dataplane::stats::{Latency, LimitStats, PortMode, PortStats, Snapshot};
 
 use crate::control::{self, Request};
 use crate::text::{self, table};
-use crate::{config, output};
+use crate::{config, output, port_status};
 
 pub fn run(file: Option<&Path>, json: bool) -> Result<()> {
     let socket = config::control_socket(file)?;
@@ -99,10 +98,12 @@ fn ports(snapshot: &Snapshot) -> Vec<String> {
             port.handovers
         );
         [
-            Some(format!("Port {}{reason}", port_title(port))),
+            Some(format!("Port {}{reason}", port_status::title(port))),
             Some(packets).filter(|_| has_packets),
             Some(format!("  address conflicts: {}", port.address_conflicts)).filter(|_| has_packets),
-            port.rdma.as_ref().map(|rdma| format!("  the device's errors: {}", rdma_errors(rdma))),
+            port.rdma
+                .as_ref()
+                .map(|rdma| format!("  the device's errors: {}", port_status::rdma_errors(rdma))),
             Some(format!(
                 "  connections: {} refused, {} ended for a malformed PDU",
                 port.connections_refused, port.protocol_errors
@@ -116,45 +117,6 @@ fn ports(snapshot: &Snapshot) -> Vec<String> {
         ]
     };
     snapshot.ports.iter().flat_map(describe).flatten().collect()
-}
-
-/// The counters that are not 0.
-pub fn rdma_errors(RdmaStats { errors, .. }: &RdmaStats) -> String {
-    let counted =
-        errors.iter().filter(|(_, count)| **count > 0).map(|(name, count)| format!("{name} {count}"));
-    match Vec::from_iter(counted).join(", ") {
-        _ if errors.is_empty() => "it counts none".into(),
-        list if list.is_empty() => format!("none in {} counters", errors.len()),
-        list => list,
-    }
-}
-
-/// Such as `192.0.2.10:4420 on eth1, AF_XDP zero-copy`.
-pub fn port_title(port: &PortStats) -> String {
-    let mode = match port.mode {
-        PortMode::Kernel => "kernel sockets",
-        PortMode::Loop => "loop",
-        PortMode::Rdma => {
-            let Some(RdmaStats { device, port: number, link_layer, active, mtu, .. }) = &port.rdma else {
-                return format!("{}, no RDMA device", health::port_name(port));
-            };
-            let state = if *active { "" } else { ", not active" };
-            return format!(
-                "{} on {device}/{number}, {link_layer}, MTU {mtu}{state}",
-                health::port_name(port)
-            );
-        }
-        PortMode::ZeroCopy => "AF_XDP zero-copy",
-        PortMode::Copy => "AF_XDP copy mode",
-        PortMode::Generic => "AF_XDP generic mode",
-    };
-    let address =
-        if port.address.contains(':') { format!("[{}]", port.address) } else { port.address.clone() };
-    let interface = port.interface.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
-    let vlan = port.vlan.map(|id| format!(" VLAN {id}")).unwrap_or_default();
-    let lost = if port.lease_lost { ", DHCP lease lost" } else { "" };
-    let link = if port.link_up == Some(false) { ", no carrier" } else { "" };
-    format!("{address}:{}{interface}{vlan}, {mode}{link}{lost}", port.port)
 }
 
 fn namespaces(snapshot: &Snapshot) -> Vec<String> {

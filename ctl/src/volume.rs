@@ -1,7 +1,5 @@
 //! `shunt volume`: through the running target, or else on the drive itself.
 
-use std::path::Path;
-
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -9,9 +7,10 @@ use shunt_dataplane::config::{BackendConfig, Drive, Nqn};
 use shunt_dataplane::volumes::{self, Listing, Order};
 
 use crate::change::{self, Change, Size, size};
-use crate::config::{Settings, defaults};
+use crate::config::Settings;
 use crate::control::{self, NotRunning, Request};
-use crate::{File, output, text};
+use crate::flags::Common;
+use crate::{output, text};
 
 #[derive(Subcommand)]
 pub enum VolumeCommand {
@@ -56,21 +55,12 @@ pub struct Named {
     common: Common,
 }
 
-#[derive(Args)]
-pub struct Common {
-    #[command(flatten)]
-    file: File,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
 /// The file, and the target that serves it.
 struct Site(Settings);
 
 impl Site {
     fn load(common: &Common) -> Result<Self> {
-        Ok(Self(Settings::load(common.file.config.as_deref())?))
+        Ok(Self(Settings::load(common.file.if_any())?))
     }
 
     fn order(&self, drive: &str, order: Order) -> Result<Listing> {
@@ -172,13 +162,7 @@ pub fn run(command: &VolumeCommand) -> Result<()> {
             let site = Site::load(common)?;
             let mut listing = site.order(drive, Order::List)?;
             if let Some((nqn, nsid)) = site.namespace_of(&listing, name) {
-                let file: Option<&Path> = common.file.config.as_deref().or(defaults::file());
-                change::run(&Change::quiet_resize(
-                    file.expect("it has entries"),
-                    nqn.clone(),
-                    nsid,
-                    size.clone(),
-                ))?;
+                change::run(&Change::quiet_resize(common.file.path(), nqn.clone(), nsid, size.clone()))?;
                 listing = site.order(drive, Order::List)?;
             }
             if listing.volumes.iter().all(|own| (&own.name, own.size_bytes) != (name, size.bytes)) {

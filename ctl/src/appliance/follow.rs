@@ -42,7 +42,7 @@ pub fn mirror(layout: &Layout, system: &dyn System) -> Result<()> {
 /// A bad partition or service is no reason for the units that wait for this one not to start.
 fn report(layout: &Layout, outcome: Result<Option<String>>) -> Result<()> {
     let complaint = outcome.unwrap_or_else(|error| Some(format!("{error:#}")));
-    complaint.iter().for_each(|complaint| output::remark(&format!("warning: {complaint}")));
+    output::warn(complaint.as_ref());
     writing::replace(&layout.run(COMPLAINT), complaint.unwrap_or_default(), PUBLIC)
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use crate::config::defaults;
-use crate::setup::writing::attribute;
+use crate::sysfs::attribute;
 
 /// Early boot makes this, on the appliance alone.
 const RUN: &str = "run/shunt-appliance";

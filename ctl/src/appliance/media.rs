@@ -11,7 +11,7 @@ use shunt_dataplane::config::{self, BackendConfig, Config};
 
 use super::layout::Layout;
 use crate::setup::drive::{Drive, Machine};
-use crate::setup::writing::link_name;
+use crate::sysfs::link_name;
 
 pub fn backends(config: &Config) -> impl Iterator<Item = &BackendConfig> {
     config.subsystems.iter().flat_map(|subsystem| &subsystem.namespaces).map(|namespace| &namespace.backend)

@@ -12,7 +12,8 @@ use super::standing::Standing;
 use super::system::System;
 use crate::config::Management;
 use crate::config::management::{interface_text, is_plain};
-use crate::setup::writing::{self, PUBLIC, names_in};
+use crate::setup::writing::{self, PUBLIC};
+use crate::sysfs::names_in;
 
 const DEFAULT_HOSTNAME: &str = "shunt";
 /// In the name of each of our files for networkd.

@@ -18,7 +18,7 @@ use crate::config::management::interface_text;
 use crate::output;
 use crate::setup::drive::{self, Machine};
 use crate::setup::nics::{self, Nic};
-use crate::setup::writing::attribute;
+use crate::sysfs::attribute;
 
 /// For drivers to find their devices. What is still missing then is for `serve` to name.
 const DEVICE_PATIENCE: Duration = Duration::from_secs(15);

@@ -43,7 +43,7 @@ impl System for Running {
     }
 
     fn bring_up(&self, nic: &str) -> Result<()> {
-        crate::demo::bring_up(nic)
+        crate::netlink::bring_up(nic)
     }
 
     fn confine(&self, thread: i32, cpus: &[usize]) {

@@ -14,7 +14,7 @@ use super::{Layout, Standing, follow, media, prepare, tuning};
 use crate::config::{Management, Settings};
 use crate::doctor::HUGEPAGES;
 use crate::setup::init::Choices;
-use crate::setup::writing::{attribute, names_in};
+use crate::sysfs::{attribute, names_in};
 
 const TRUTH: &str = "etc/shunt/shunt.toml";
 const COPY: &str = "config/shunt.toml";

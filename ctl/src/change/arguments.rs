@@ -1,14 +1,14 @@
 //! The command lines that change a configuration.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, value_parser};
 use shunt_dataplane::config::{AnaState, DEFAULT_ANA_GROUP, Drive, MAX_ANA_GROUP, Nqn, PciAddress};
 use uuid::Uuid;
 
-use crate::File;
 use crate::config::{MAX_NSID, parse_size};
+use crate::flags::Common;
 
 #[derive(Subcommand)]
 pub enum Change {
@@ -47,18 +47,16 @@ pub struct Replacement {
 }
 
 impl Replacement {
-    pub fn change(file: &std::path::Path, json: bool, subsystem: Nqn, nsid: u32, drive: Drive) -> Change {
-        let manner =
-            Manner { file: File { config: Some(file.into()) }, json, dry_run: false, is_quiet: false };
+    pub fn change(file: &Path, json: bool, subsystem: Nqn, nsid: u32, drive: Drive) -> Change {
+        let manner = Manner { common: Common::new(file, json), dry_run: false, is_quiet: false };
         Change::Replace(Self { subject: Subject { manner, subsystem }, nsid, drive })
     }
 }
 
 impl Change {
     /// For a command that has its own report.
-    pub fn quiet_resize(file: &std::path::Path, subsystem: Nqn, nsid: u32, size: Size) -> Self {
-        let manner =
-            Manner { file: File { config: Some(file.into()) }, json: false, dry_run: false, is_quiet: true };
+    pub fn quiet_resize(file: &Path, subsystem: Nqn, nsid: u32, size: Size) -> Self {
+        let manner = Manner { common: Common::new(file, false), dry_run: false, is_quiet: true };
         Self::Namespace(NamespaceChange::Resize { subject: Subject { manner, subsystem }, nsid, size })
     }
 }
@@ -156,13 +154,10 @@ pub struct Manner {
     #[arg(skip)]
     pub is_quiet: bool,
     #[command(flatten)]
-    pub file: File,
+    pub common: Common,
     /// List what would change, and change nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
 }
 
 #[derive(Args)]

@@ -25,7 +25,6 @@ use toml_edit::DocumentMut;
 use self::arguments::{AnaChange, HostChange, Manner, NamespaceChange, PortChange, Subject, SubsystemChange};
 pub use self::arguments::{Change, Replacement, Size, size};
 use self::edits::Editor;
-pub use self::edits::random_uuid;
 pub use self::file::Locked;
 pub use self::keys::KeyChange;
 use self::served::Applied;
@@ -36,7 +35,7 @@ use crate::output;
 use crate::signals::Signals;
 
 /// How long a command waits for those before it.
-const LOCK_PATIENCE: Duration = Duration::from_secs(120);
+pub const LOCK_PATIENCE: Duration = Duration::from_secs(120);
 
 /// A file's text after a command.
 struct Draft<'a> {
@@ -48,8 +47,7 @@ struct Draft<'a> {
 
 pub fn run(change: &Change) -> Result<()> {
     let manner = change.manner();
-    let file = manner.file.config.as_deref().or(defaults::file());
-    let file = file.with_context(|| {
+    let file = manner.common.file.if_any().with_context(|| {
         format!("changes are kept in a file, and {} does not exist: name one with -c", defaults::FILE)
     })?;
     let locked = Locked::take(file, LOCK_PATIENCE)?;
@@ -93,7 +91,6 @@ pub fn run(change: &Change) -> Result<()> {
         Err(error) if error.is::<NoAnswer>() => {
             return Err(error.context("the file is unchanged, but the target may not be: repeat the command"));
         }
-
         Err(error) => return Err(error.context("nothing was changed")),
     };
     if let Some(mut staged) = staged {
@@ -136,11 +133,11 @@ fn report(
     };
     let Applied { changes, warnings } = applied.unwrap_or_else(offline);
     let warnings: Vec<_> = new.warnings.iter().chain(&warnings).collect();
-    if manner.json {
+    if manner.common.json {
         let report = json!({"changes": changes, "warnings": warnings, "running": is_running, "dry_run": manner.dry_run});
         return output::print([report.to_string()]);
     }
-    warnings.iter().for_each(|warning| output::remark(&format!("warning: {warning}")));
+    output::warn(warnings);
     if manner.is_quiet {
         return Ok(());
     }

@@ -73,9 +73,9 @@ struct Spots {
 }
 
 impl Settings {
-    /// Reads the given file, or else the default one. With neither, the built-in target is served.
+    /// Without a file, the built-in target is served.
     pub fn load(file: Option<&Path>) -> Result<Self> {
-        let Some(file) = file.or(defaults::file()) else {
+        let Some(file) = file else {
             let (target, control_socket) = (defaults::target(), defaults::control_socket());
             return Ok(Self {
                 target,
@@ -211,7 +211,7 @@ pub fn read_text(file: &Path) -> Result<String> {
 
 /// Reads only this key, so that a running target can be watched while its file is being edited.
 pub fn control_socket(file: Option<&Path>) -> Result<PathBuf> {
-    let Some(file) = file.or(defaults::file()) else { return Ok(defaults::control_socket()) };
+    let Some(file) = file else { return Ok(defaults::control_socket()) };
     let source = Source::read(file)?;
     socket_of(&Table::top(&source, source.parse()?.as_table()))
 }

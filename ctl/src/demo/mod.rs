@@ -1,12 +1,10 @@
 //! `shunt demo`: a target and a host in one process, which leave nothing behind.
 
-mod link;
-
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sched::{CloneFlags, CpuSet, sched_getaffinity, unshare};
 use nix::unistd::{Pid, geteuid};
 use shunt_dataplane::Target;
 use shunt_dataplane::config::{Config, Interface, PortConfig, TransportConfig, XdpConfig};
@@ -14,13 +12,14 @@ use shunt_dataplane::load::{Load, LoadConfig, LoadReport};
 use shunt_dataplane::stats::Snapshot;
 use tracing::Level;
 
-pub use self::link::bring_up;
 use crate::config::defaults;
 use crate::signals::Signals;
-use crate::stats::{percentiles, port_title};
+use crate::stats::percentiles;
 use crate::top::{self, Screen};
-use crate::{output, text};
+use crate::{netlink, output, port_status, text};
 
+const TARGET_INTERFACE: &str = "demo-target";
+const HOST_INTERFACE: &str = "demo-host";
 const TARGET_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 10));
 const HOST_ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 20));
 const PREFIX_LEN: u8 = 24;
@@ -78,12 +77,16 @@ fn start() -> Result<(Target, Load, &'static str)> {
 
 fn start_on_xdp() -> Result<(Target, Load)> {
     ensure!(geteuid().is_root(), "that needs root, so try `sudo shunt demo`");
-    link::create()?;
+    // It has no name, so the kernel removes it and all that is in it however the process ends.
+    unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
+    // First, so that kernel sockets still work if the rest fails.
+    netlink::bring_up("lo")?;
+    netlink::add_veth_pair(TARGET_INTERFACE, HOST_INTERFACE)?;
     let end = |name: &str| XdpConfig::new(Interface::Name(name.into()), PREFIX_LEN);
     let mut config = defaults::target();
-    config.ports[0].transport = TransportConfig::Xdp(end(link::TARGET_INTERFACE));
+    config.ports[0].transport = TransportConfig::Xdp(end(TARGET_INTERFACE));
     config.ports[0].address = TARGET_ADDRESS;
-    start_ends(config, Some((end(link::HOST_INTERFACE), HOST_ADDRESS)))
+    start_ends(config, Some((end(HOST_INTERFACE), HOST_ADDRESS)))
 }
 
 fn start_on_kernel_sockets() -> Result<(Target, Load)> {
@@ -135,7 +138,7 @@ fn summary(report: &LoadReport, snapshot: &Snapshot) -> Vec<String> {
     let iops = (report.reads + report.writes) as f64 / seconds;
     let (size, totals) = (IO_SIZE >> 10, &snapshot.totals);
     let mut lines: Vec<_> =
-        snapshot.ports.iter().map(|port| format!("Target      {}", port_title(port))).collect();
+        snapshot.ports.iter().map(|port| format!("Target      {}", port_status::title(port))).collect();
     lines.extend([
         format!("Load        {size} KiB, {READ_PERCENT}% reads, {QUEUES} queues of depth {DEPTH}, on a ram namespace"),
         format!("Done        {} reads and {} writes in {seconds:.1} s", report.reads, report.writes),

@@ -30,7 +30,8 @@ pub fn iommu(machine: &Machine, wants: Wants) -> Finding {
         }
         _ => "turn on the IOMMU in the firmware".into(),
     };
-    Finding::warning("iommu", "there is none, and the nvme backend needs one", fix).fatal_if(wants.drives)
+    Finding::warning("iommu", "there is none, and the nvme and volume backends need one", fix)
+        .fatal_if(wants.drives)
 }
 
 pub fn vmd(machine: &Machine) -> Finding {

@@ -1,12 +1,13 @@
-//! Reads sysfs and procfs. What is missing or closed to this user reads as nothing.
+//! What the checks ask of sysfs and procfs, under a root that tests replace.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use crate::sysfs::{self, NVME_CLASS};
+
 const PCI: &str = "sys/bus/pci/devices";
-const NVME_CLASS: &str = "0x010802";
 
 pub struct Machine {
     root: PathBuf,
@@ -42,14 +43,11 @@ impl Machine {
     }
 
     pub fn names_in(&self, folder: &str) -> Vec<String> {
-        let entries = fs::read_dir(self.root.join(folder)).into_iter().flatten().flatten();
-        let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-        names.sort();
-        names
+        sysfs::names_in(self.root.join(folder))
     }
 
     pub fn driver(&self, device: &str) -> Option<String> {
-        Some(self.root.join(device).join("driver").read_link().ok()?.file_name()?.to_string_lossy().into())
+        sysfs::link_name(self.root.join(device).join("driver"))
     }
 
     /// Each with its address and its folder.

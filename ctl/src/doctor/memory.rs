@@ -1,5 +1,8 @@
 //! Whether there are hugepages for the frames, and leave to lock them.
 
+use std::collections::BTreeSet;
+
+use caps::Capability::CAP_IPC_LOCK;
 use shunt_dataplane::diagnosis::Survey;
 
 use super::{Finding, Machine, Wants};
@@ -9,7 +12,8 @@ pub const HUGEPAGE: u64 = 2 << 20;
 pub const HUGEPAGES: &str = "sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages";
 /// For the drives' queues, and for rounding each mapping up.
 const SPARE_PAGES: u64 = 64;
-const CAP_IPC_LOCK: u32 = 14;
+/// A core's completion queue on one device, and room for its send queues.
+const RDMA_QUEUES: u64 = 32 << 20;
 
 pub fn hugepages_for(survey: &Survey, ram_bytes: u64) -> u64 {
     survey.frame_bytes.saturating_add(ram_bytes).div_ceil(HUGEPAGE) + SPARE_PAGES
@@ -29,30 +33,31 @@ pub fn hugepages(machine: &Machine, survey: &Survey, wants: Wants) -> Finding {
     Finding::warning("hugepages", found, fix)
 }
 
-/// Of this process, which a service need not share.
-/// A core's completion queue on one device, and room for its send queues.
-const RDMA_QUEUES: u64 = 32 << 20;
+/// AF_XDP, VFIO and each RDMA device lock the frames anew.
+fn bytes_to_lock(survey: &Survey, wants: Wants) -> u64 {
+    let devices = survey.rdma.iter().flat_map(|(_, found)| found).map(|found| &found.port.device);
+    let devices = BTreeSet::from_iter(devices).len().max(1) as u64;
+    let has_rdma = !survey.rdma.is_empty();
+    let lockers = [
+        // A configuration that locks nothing is told what an xdp port would need.
+        (wants.xdp || !(wants.drives || has_rdma), survey.frame_bytes - survey.rdma_bytes),
+        (wants.drives, survey.frame_bytes),
+        (has_rdma, devices * (survey.rdma_bytes + survey.cpus.len() as u64 * RDMA_QUEUES)),
+    ];
+    lockers.into_iter().filter_map(|(is_there, bytes)| is_there.then_some(bytes)).sum()
+}
 
+/// The limit is that of this process, which a service need not share.
 pub fn locked(machine: &Machine, survey: &Survey, wants: Wants) -> Finding {
     const CHECK: &str = "locked-memory";
     let held =
         machine.field("proc/self/status", "CapEff:").and_then(|hex| u64::from_str_radix(&hex, 16).ok());
-    if held.is_some_and(|held| held & 1 << CAP_IPC_LOCK != 0) {
+    if held.is_some_and(|held| held & CAP_IPC_LOCK.bitmask() != 0) {
         return Finding::ok(CHECK, "no limit, with CAP_IPC_LOCK");
     }
     let limit = machine.field("proc/self/limits", "Max locked memory").and_then(|it| it.parse::<u64>().ok());
     let Some(limit) = limit else { return Finding::ok(CHECK, "no limit") };
-    // AF_XDP, VFIO and each RDMA device count the frames anew.
-    let devices = survey.rdma.iter().flat_map(|(_, found)| found).map(|found| &found.port.device);
-    let devices = std::collections::BTreeSet::from_iter(devices).len().max(1) as u64;
-    let wanted = match (wants.xdp, wants.drives) {
-        (true, true) => 2 * survey.frame_bytes - survey.rdma_bytes,
-        (false, true) => survey.frame_bytes,
-        (false, false) if survey.rdma_bytes > 0 => 0,
-        (_, false) => survey.frame_bytes - survey.rdma_bytes,
-    } + devices
-        * (survey.rdma_bytes
-            + if survey.rdma.is_empty() { 0 } else { survey.cpus.len() as u64 * RDMA_QUEUES });
+    let wanted = bytes_to_lock(survey, wants);
     let users = if survey.rdma.is_empty() { "xdp ports and drives" } else { "the ports and drives" };
     let [shown_limit, shown_wanted] = [limit, wanted].map(|bytes| text::bytes(bytes as f64));
     let found = format!("the limit is {shown_limit}, and {users} need {shown_wanted}");

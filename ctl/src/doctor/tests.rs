@@ -135,6 +135,21 @@ fn memory_is_counted_against_what_is_wanted() {
         "Max locked memory         8388608              unlimited            bytes",
     );
     server.assert_fault(&["FAIL", "8.00 MiB", "400 MiB", "LimitMEMLOCK"]);
+    let mut with_rdma = Server::new();
+    with_rdma.write(
+        "proc/self/limits",
+        "Max locked memory         8388608              unlimited            bytes",
+    );
+    with_rdma.survey.rdma = vec![([192, 0, 2, 1].into(), Err("no device".into()))];
+    with_rdma.survey.rdma_bytes = 50 << 20;
+    for (xdp, drives, need) in
+        [(true, true, 464), (true, false, 264), (false, true, 314), (false, false, 114)]
+    {
+        let wants = Wants { xdp, drives, ram_bytes: 0 };
+        let Finding { found, .. } =
+            memory::locked(&Machine::under(with_rdma.root.path()), &with_rdma.survey, wants);
+        assert!(found.ends_with(&format!("need {need} MiB")), "{found}");
+    }
     server.write("proc/self/status", "CapEff:\t0000000000004000");
     assert!(server.faults().is_empty());
 }

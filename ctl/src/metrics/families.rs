@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use shunt_dataplane::stats::{DriveState, DriveStats, IoCounts, Latency, PortMode, PortStats, Snapshot};
 
 use super::page::{Labels, Page, Seconds};
-use crate::health::{self, Vitals, WARNINGS};
+use crate::health::{Vitals, WARNINGS};
+use crate::port_status;
 
 /// What a core and a namespace both have.
 struct Work<'a> {
@@ -110,9 +111,9 @@ fn hosts(page: &mut Page, snapshot: &Snapshot) {
 fn ports(page: &mut Page, ports: &[PortStats]) {
     type Metric = (&'static str, &'static str, fn(&PortStats) -> u64);
     const OWN: [Metric; 2] = [
-        ("port_up", "Whether it has its carrier and its address.", |it| health::is_up(it).into()),
+        ("port_up", "Whether it has its carrier and its address.", |it| port_status::is_up(it).into()),
         ("port_copy_mode", "Whether it is an xdp port without zero-copy.", |it| {
-            health::is_in_copy_mode(it).into()
+            port_status::is_in_copy_mode(it).into()
         }),
     ];
     const SHARED: [Metric; 12] = [
@@ -141,7 +142,7 @@ fn ports(page: &mut Page, ports: &[PortStats]) {
         page.family(
             name,
             help,
-            ports.iter().map(|it| (link(it).with("port", health::port_name(it)), read(it))),
+            ports.iter().map(|it| (link(it).with("port", port_status::name(it)), read(it))),
         );
     }
     for (name, help, read) in SHARED {

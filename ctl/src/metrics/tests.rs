@@ -38,7 +38,7 @@ fn sound() -> Vitals {
     let health = DriveHealth { temperature_celsius: 69, percentage_used: 89, ..DriveHealth::default() };
     let snapshot = Snapshot {
         cores: vec![CoreStats { cpu: 3, io, busy_ns: 1_500_000_000, read_latency, ..CoreStats::default() }],
-        ports: vec![port(4420), port(4421)],
+        ports: vec![PortStats { name: Some("a".into()), ..port(4420) }, port(4421)],
         namespaces: vec![NamespaceStats {
             subsystem: subsystem.clone(),
             nsid: 1,
@@ -95,6 +95,7 @@ fn the_page_is_exact_and_passes_promtool() {
         r#"shunt_core_latency_seconds_sum{cpu="3",op="read"} 99.000024401"#,
         r#"shunt_namespace_size_bytes{subsystem="nqn.2026-12.org.example:\"db\\",nsid="1"} 0"#,
         r#"shunt_host_controllers{subsystem="",host="a\\u000ab"} 2"#,
+        r#"shunt_port_up{interface="eth1",port="a"} 1"#,
         r#"shunt_port_up{interface="eth1",port="[2001:db8::1]:4421"} 1"#,
         r#"shunt_link_sent_packets_total{interface="eth1"} 9"#,
         r#"shunt_link_ring_full_packets_total{interface="eth1"} 4"#,

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{ErrorKind, Read};
-use std::path::{self, Path};
-use std::time::Duration;
+use std::path::{self, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -14,14 +13,13 @@ use shunt_dataplane::key_file;
 
 use super::Report;
 use super::writing::{self, PRIVATE};
-use crate::change::Locked;
+use crate::change::{LOCK_PATIENCE, Locked};
 use crate::config::{self, Settings};
 
 const VERSION: u64 = 1;
 const STATE_FILES: [&str; 2] = ["state.json", "reservations.json"];
 /// Room for the largest configuration and state files, escaped.
 const MAX_BYTES: u64 = 256 << 20;
-const LOCK_PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -192,9 +190,8 @@ fn read_if_there(path: &Path) -> Result<Option<String>> {
     }
 }
 
-fn report(verb: &str, files: &[std::path::PathBuf], warnings: Vec<String>) -> Report {
+fn report(verb: &str, files: &[PathBuf], warnings: Vec<String>) -> Report {
     let files: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
-    let lines = files.iter().map(|file| format!("{verb} {file}"));
-    let lines = lines.chain(warnings.iter().map(|warning| format!("warning: {warning}"))).collect();
-    Report { lines, json: json!({"files": files, "warnings": warnings}) }
+    let lines = files.iter().map(|file| format!("{verb} {file}")).collect();
+    Report { lines, warnings, json: json!({"files": files}) }
 }

@@ -6,14 +6,15 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use shunt_dataplane::config::{Nqn, SubsystemConfig};
+use shunt_dataplane::stats::Snapshot;
 
-use super::{Common, Report};
+use super::Report;
 use crate::config::Settings;
+use crate::connect::{self, Credentials, quote};
 use crate::control::{self, Request};
-use crate::key::Credentials;
-use crate::output;
+use crate::flags::Common;
 
 /// The kernel reconnects a path that it has had. One that is down at boot is tried again by systemd.
 const SCRIPT: &str = r#"#!/bin/sh
@@ -89,7 +90,7 @@ struct Way<'a> {
 
 impl HostSetup {
     pub(super) fn run(&self) -> Result<Report> {
-        let (nqn, settings) = (&self.nqn, Settings::load(Some(self.common.file()))?);
+        let (nqn, settings) = (&self.nqn, Settings::load(Some(self.common.file.path()))?);
         let all = &settings.target.subsystems;
         let host = Some(nqn).filter(|_| all.iter().all(|subsystem| subsystem.nqn != *nqn));
         let is_meant = |own: &&SubsystemConfig| match host {
@@ -120,31 +121,30 @@ impl HostSetup {
         }
         ensure!(!ways.is_empty(), "no subsystem is called {nqn}, or admits it: see `shunt host allow`");
 
-        let quote = |text: &str| shlex::try_quote(text).expect("an NQN holds no NUL").into_owned();
         let identity = host.map(|host| format!(" --hostnqn {}", quote(host.as_str()))).unwrap_or_default();
         let line = |Way { subsystem, transport, address, port, options }: &Way| {
             format!("connect {transport} {} {address} {port}{identity}{options}", quote(subsystem))
         };
         // A script for another target, or for just one of a host's subsystems, must not replace this one.
         let name = format!("shunt-{:08x}", crc32c::crc32c(format!("{nqn} {}", ways[0].subsystem).as_bytes()));
+        let mut warnings = Vec::new();
         if host.is_some_and(|host| all.iter().all(|subsystem| !subsystem.hosts.contains(host))) {
-            output::remark(&format!("warning: {nqn} is not in the file, so it is taken for a host's name"));
+            warnings.push(format!("{nqn} is not in the file, so it is taken for a host's name"));
         }
         for ((setting, file), subsystem) in &key_files {
-            output::remark(&format!(
-                "note: the script has no key: copy the `{setting}` for {subsystem} to {file} on the host"
+            warnings.push(format!(
+                "the script has no key: copy the `{setting}` for {subsystem} to {file} on the host"
             ));
         }
         let paths: Vec<_> = ways.iter().map(line).collect();
-        let modules =
-            Vec::from_iter(BTreeSet::from_iter(ways.iter().map(|way| format!("nvme-{}", way.transport))));
+        let modules = connect::modules(ways.iter().map(|way| way.transport));
         let script = SCRIPT
             .replace("@NAME@", &name)
             .replace("@MODULES@", &modules.join(" "))
             .replace("@PATHS@", &paths.join("\n"))
             + "\n";
         let json = json!({"host": host.map(Nqn::as_str), "paths": ways, "script": script});
-        Ok(Report { lines: script.lines().map(String::from).collect(), json })
+        Ok(Report { lines: script.lines().map(String::from).collect(), warnings, json })
     }
 
     fn addresses_of(&self, settings: &Settings, index: usize) -> Result<Vec<IpAddr>> {
@@ -152,10 +152,9 @@ impl HostSetup {
         let (name, address) = (port.label(), port.address);
         if port.xdp().is_some_and(|xdp| xdp.dhcp) {
             let unknown = || format!("port {name} has no address from DHCP yet");
-            let stats: Value =
+            let stats: Snapshot =
                 control::call(&settings.control_socket, Request::Stats).with_context(unknown)?;
-            let leased =
-                stats["ports"][index]["address"].as_str().and_then(|text| text.parse::<IpAddr>().ok());
+            let leased = stats.ports.get(index).and_then(|port| port.address.parse::<IpAddr>().ok());
             return Ok(vec![leased.filter(|leased| !leased.is_unspecified()).with_context(unknown)?]);
         }
         if !address.is_unspecified() {

@@ -1,19 +1,19 @@
 //! Completions and the man page, both made from the command line's own definition.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use crate::Arguments;
 use crate::config::defaults;
+use crate::{Arguments, output};
 
 pub fn completions(shell: Shell) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "shunt", &mut script);
-    print(&script)
+    output::print_unescaped(&script)
 }
 
 pub fn page() -> Result<()> {
@@ -28,7 +28,7 @@ pub fn page() -> Result<()> {
     writeln!(page, ".SH FILES\n.TP\n{}\nThe configuration.", defaults::FILE)?;
     writeln!(page, ".TP\n/var/lib/shunt\nSerial numbers, identities and reservations.")?;
     writeln!(page, ".SH \"EXIT STATUS\"\n0 for success, 1 for a failure, and 2 for bad usage.")?;
-    print(&page)
+    output::print_unescaped(&page)
 }
 
 /// A subsection for each command that has no commands of its own.
@@ -45,12 +45,4 @@ fn describe(command: &Command, page: &mut Vec<u8>) -> io::Result<()> {
     sections
         .lines()
         .try_for_each(|line| writeln!(page, "{}", if line.starts_with(".SH") { ".PP" } else { line }))
-}
-
-/// Unescaped: it is all our own text, and has tabs.
-fn print(bytes: &[u8]) -> Result<()> {
-    match io::stdout().write_all(bytes) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot write to standard output"),
-    }
 }

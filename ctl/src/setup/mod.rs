@@ -12,11 +12,11 @@ pub mod writing;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use serde_json::Value;
 
-use crate::config::defaults;
-use crate::{File, output};
+use crate::flags::Common;
+use crate::output;
 
 #[derive(Subcommand)]
 pub enum Setup {
@@ -57,30 +57,23 @@ pub enum Setup {
     Man,
 }
 
-#[derive(Args)]
-pub struct Common {
-    #[command(flatten)]
-    file: File,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
 /// What a command has to say, to people and to programs.
+#[derive(Default)]
 struct Report {
     lines: Vec<String>,
+    /// They go to standard error, or into the JSON.
+    warnings: Vec<String>,
     json: Value,
 }
 
-impl Common {
-    fn file(&self) -> &Path {
-        self.file.config.as_deref().unwrap_or(Path::new(defaults::FILE))
-    }
-}
-
 impl Report {
-    fn print(self, json: bool) -> Result<()> {
-        if json { output::print([self.json.to_string()]) } else { output::print(self.lines) }
+    fn print(mut self, json: bool) -> Result<()> {
+        if json {
+            self.json["warnings"] = self.warnings.into();
+            return output::print([self.json.to_string()]);
+        }
+        output::warn(self.warnings);
+        output::print(self.lines)
     }
 }
 
@@ -91,10 +84,12 @@ pub fn run(command: &Setup) -> Result<()> {
         Setup::Drive(command) => command.run(root),
         Setup::HostSetup(setup) => setup.run()?.print(setup.common.json),
         Setup::Backup { archive, with_keys, common } => {
-            backup::save(common.file(), archive, *with_keys)?.print(common.json)
+            backup::save(common.file.path(), archive, *with_keys)?.print(common.json)
         }
-        Setup::Restore { archive, common } => backup::restore(archive, common.file())?.print(common.json),
-        Setup::Import { source, common } => import::run(source, common.file())?.print(common.json),
+        Setup::Restore { archive, common } => {
+            backup::restore(archive, common.file.path())?.print(common.json)
+        }
+        Setup::Import { source, common } => import::run(source, common.file.path())?.print(common.json),
         Setup::Completions { shell } => manual::completions(*shell),
         Setup::Man => manual::page(),
     }

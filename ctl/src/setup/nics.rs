@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::writing::{attribute, link_name, names_in};
+use crate::sysfs::{attribute, link_name, names_in};
 
 const ETHERNET: &str = "1";
 

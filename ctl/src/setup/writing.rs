@@ -1,6 +1,6 @@
 //! New files, and the text of a new configuration.
 
-use std::fs::{self, DirBuilder, File, Permissions};
+use std::fs::{DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{self, Path};
@@ -47,22 +47,6 @@ pub fn make_folder(folder: &Path, mode: u32) -> io::Result<()> {
     make_folder(parent, 0o755)?;
     DirBuilder::new().recursive(true).mode(mode).create(folder)?;
     File::open(parent)?.sync_all()
-}
-
-/// A file of sysfs or procfs, without its line ending. One that cannot be read is empty.
-pub fn attribute(path: impl AsRef<Path>) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).trim().into()
-}
-
-pub fn link_name(path: impl AsRef<Path>) -> Option<String> {
-    Some(fs::read_link(path).ok()?.file_name()?.to_string_lossy().into_owned())
-}
-
-pub fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
-    names.sort();
-    names
 }
 
 /// One `[[table]]` of a configuration.

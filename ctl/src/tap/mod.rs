@@ -15,8 +15,9 @@ use serde_json::json;
 use shunt_dataplane::diagnosis::Taps;
 
 use crate::control::{Reply, Request, Stream, pour};
+use crate::flags::File;
 use crate::signals::Signals;
-use crate::{File, config, output};
+use crate::{config, output};
 
 #[derive(Args)]
 struct Session {
@@ -54,7 +55,7 @@ pub fn answer(taps: &Taps, request: Request, client: &UnixStream) -> Reply {
 
 impl Session {
     fn open(&self, request: Request) -> Result<Stream> {
-        Stream::open(&config::control_socket(self.file.config.as_deref())?, request)
+        Stream::open(&config::control_socket(self.file.if_any())?, request)
     }
 
     /// Gives `keep` each of the `things` that `cut` finds, until it wants no more or it is time to stop.

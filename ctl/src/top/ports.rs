@@ -5,8 +5,7 @@ use shunt_dataplane::stats::{PortMode, PortStats};
 use super::recent::Span;
 use super::table::Column::{self, Name, Number, Word};
 use super::table::{Cell, Row};
-use crate::health::port_name;
-use crate::stats::{port_title, rdma_errors};
+use crate::port_status::{self, is_up, rdma_errors};
 
 pub const COLUMNS: &[Column] = &[
     Name("Port", 1),
@@ -19,10 +18,6 @@ pub const COLUMNS: &[Column] = &[
     Number("Copied", 7),
 ];
 
-pub fn is_down(port: &PortStats) -> bool {
-    port.lease_lost || port.link_up == Some(false)
-}
-
 /// On an RDMA port, all that its device counts as errors.
 pub fn drops(port: &PortStats) -> u64 {
     port.rdma
@@ -34,7 +29,7 @@ pub fn drops(port: &PortStats) -> u64 {
 /// Each port as it was and as it is. Ports come and go, and a new one stands for its own past.
 pub fn pairs(span: Span<'_>) -> impl Iterator<Item = (&PortStats, &PortStats)> {
     span.new.ports.iter().map(move |new| {
-        let old = span.old.ports.iter().find(|old| port_name(old) == port_name(new));
+        let old = span.old.ports.iter().find(|old| port_status::name(old) == port_status::name(new));
         (old.unwrap_or(new), new)
     })
 }
@@ -52,10 +47,10 @@ pub fn rows(span: Span) -> Vec<Row> {
         };
         let of_packets = |cell| if has_packets { cell } else { Cell::unknown() };
         let cells = vec![
-            Cell::text(port_name(new)),
+            Cell::text(port_status::name(new)),
             Cell::text(mode),
             match new.link_up {
-                _ if is_down(new) => Cell::text("down").alarming_if(true),
+                _ if !is_up(new) => Cell::text("down").alarming_if(true),
                 Some(_) => Cell::text("up"),
                 None => Cell::unknown(),
             },
@@ -71,7 +66,7 @@ pub fn rows(span: Span) -> Vec<Row> {
             Cell::share(new.frames.saturating_sub(new.frames_free), new.frames),
             Cell::share(growth(|port| port.copied_bytes), growth(|port| port.payload_bytes)),
         ];
-        let mut details = vec![port_title(new)];
+        let mut details = vec![port_status::title(new)];
         details.extend(new.mode_reason.clone());
         details.extend(new.rdma.as_ref().map(|rdma| format!("Errors: {}", rdma_errors(rdma))));
         details.extend(has_packets.then(|| {
@@ -82,7 +77,7 @@ pub fn rows(span: Span) -> Vec<Row> {
             "Connections: {} refused, {} ended for a malformed PDU",
             new.connections_refused, new.protocol_errors
         ));
-        Row { key: port_name(new), index, cells, details }
+        Row { key: port_status::name(new), index, cells, details }
     };
     pairs(span).enumerate().map(row).collect()
 }

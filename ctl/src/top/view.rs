@@ -13,7 +13,7 @@ use super::recent::{Recent, Span};
 use super::table::Table;
 use super::tabs::Tab;
 use super::{cores, histogram, limits, ports, storage};
-use crate::stats::port_title;
+use crate::port_status;
 use crate::text::{self, printable};
 
 pub struct View {
@@ -184,10 +184,10 @@ fn condition(span: Span, width: usize) -> Line<'static> {
         drives.filter_map(|drive| Some(format!("drive {}: {}", drive.serial, storage::complaint(drive)?))),
     );
     for (old, new) in ports::pairs(span) {
-        if ports::is_down(new) {
-            faults.push(format!("{} is down", crate::health::port_name(new)));
+        if !port_status::is_up(new) {
+            faults.push(format!("{} is down", port_status::name(new)));
         } else if new.packets_dropped > old.packets_dropped {
-            faults.push(format!("{} drops packets", crate::health::port_name(new)));
+            faults.push(format!("{} drops packets", port_status::name(new)));
         }
     }
     faults.extend(limits::standings(span).filter_map(|standing| standing.complaint()));
@@ -197,7 +197,7 @@ fn condition(span: Span, width: usize) -> Line<'static> {
         let count = if is_cut { format!("{} in all: ", faults.len()) } else { String::new() };
         return Line::from(format!("! {count}{all}").red().bold());
     }
-    let first = new.ports.first().map(port_title).unwrap_or_default();
+    let first = new.ports.first().map(port_status::title).unwrap_or_default();
     let others =
         if new.ports.len() > 1 { format!(", and {} more", new.ports.len() - 1) } else { String::new() };
     Line::from(printable(&first) + &others)

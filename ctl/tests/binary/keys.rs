@@ -130,13 +130,18 @@ fn a_backup_has_keys_only_if_asked_and_without_them_lets_no_host_in() {
     let old = closed_site();
     let (inline, filed) = (make(&old, "dhchap", "a"), make(&old, "dhchap", "keys/b"));
     allow_inline(&old, &format!("dhchap_key = '{inline}'\ndhchap_ctrl_key_file = 'keys/b'"));
+    let warnings = |site: &Site, words: &str| {
+        let outcome = site.run(&format!("{words} -c shunt.toml"));
+        assert_eq!(outcome.code, Some(0), "{outcome:?}");
+        outcome.stderr
+    };
     let restore = |flag: &str| {
-        let (said, new) = (old.run(&format!("backup saved {flag} -c shunt.toml")).success(), Site::new(RAM));
+        let (said, new) = (warnings(&old, &format!("backup saved {flag}")), Site::new(RAM));
         old.run("restore saved -c shunt.toml").success();
         fs::copy(old.path("saved"), new.path("saved"))
             .and_then(|_| fs::remove_file(new.path("shunt.toml")))
             .unwrap();
-        (said + &new.run("restore saved -c shunt.toml").success(), new)
+        (said + &warnings(&new, "restore saved"), new)
     };
     let (said, bare) = restore("");
     assert_has(&said, &["keys are left out", "would not start yet", "put it back"]);

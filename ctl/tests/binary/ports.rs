@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::reload::{change, changes, hang_up};
 use crate::serve::load;
-use crate::support::{NQN, RAM, Site, eventually};
+use crate::support::{NQN, RAM, Site, assert_has, eventually};
 
 fn free_ports<const N: usize>() -> [u16; N] {
     [(); N]
@@ -80,6 +80,20 @@ fn ports_come_and_go_and_the_others_keep_their_identity() {
     assert_eq!((streams.each_ref().map(is_open), is_heard(shared)), ([false; 3], false));
     assert_eq!(site.stats()["ports"].as_array().unwrap().len(), 1);
     assert!(load.stop().unwrap().verified > 0);
+}
+
+#[test]
+fn a_port_is_shown_by_its_name_as_soon_as_it_has_one() {
+    let site = Site::new(RAM);
+    let _target = site.serve();
+    assert_eq!(site.stats()["ports"][0]["name"], Value::Null);
+    site.edit("transport", "name = \"front\"\ntransport");
+    change(&site, "apply").success();
+    assert_eq!(site.stats()["ports"][0]["name"], "front");
+    assert_has(
+        &site.run("stats -c shunt.toml").success(),
+        &[&format!("Port front, 127.0.0.1:{}", site.port)],
+    );
 }
 
 #[test]

@@ -109,7 +109,9 @@ fn an_import_writes_a_new_file_and_never_over_one() {
     let before = read(&site, "shunt.toml");
     site.run("import spdk.json -c shunt.toml").assert_refused(&["shunt.toml exists"]);
     assert_eq!(read(&site, "shunt.toml"), before);
-    assert_has(&site.run("import spdk.json -c new.toml").success(), &["note: ", "wrote new.toml"]);
+    let outcome = site.run("import spdk.json -c new.toml");
+    assert_has(&outcome.stderr, &["warning: ", "not carried"]);
+    assert_has(&outcome.success(), &["wrote new.toml"]);
     assert_has(&read(&site, "new.toml"), &["drive_nsid = 2"]);
 }
 
@@ -121,6 +123,7 @@ fn json_is_all_that_a_command_prints() {
         ("apply", "changes"),
         ("backup saved.json", "files"),
         (&format!("host-setup {NQN}"), "paths"),
+        ("host-setup nqn.2026-12.org.example:unlisted", "warnings"),
     ] {
         let outcome = site.run(&format!("{words} --json -c shunt.toml"));
         assert_eq!(outcome.stderr, "");

@@ -120,7 +120,7 @@ impl Census {
         self.namespaces.clone_from(&offer.namespaces);
     }
 
-    /// A port that stays keeps its entry, which may have a leased address.
+    /// A port that stays keeps its statistics, which may have a leased address. Only its name can change.
     pub(super) fn follow_ports(&mut self, now: Nanos, mut ports: Vec<PortEntry>) {
         for (these, those, what) in [(&self.ports, &ports, "removed"), (&ports, &self.ports, "added")] {
             for PortEntry { stats, .. } in
@@ -135,7 +135,7 @@ impl Census {
         }
         for port in &mut ports {
             if let Some(old) = self.ports.iter().find(|old| old.number == port.number) {
-                port.clone_from(old);
+                port.stats = PortStats { name: port.stats.name.take(), ..old.stats.clone() };
             } else if let Some(state) = self.links.get(&port.lane) {
                 show_link(&mut port.stats, state);
             }

@@ -137,6 +137,7 @@ impl Front<'_> {
 /// Adds what is a port's own to what it shares with the others of its lane.
 pub(super) fn port_stats(port: &PortConfig, shared: PortStats) -> PortStats {
     PortStats {
+        name: port.name.clone(),
         address: port.address.to_string(),
         port: port.port,
         discovery_port: port.discovery_port,

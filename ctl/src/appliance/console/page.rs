@@ -8,6 +8,7 @@ use ratatui::text::{Line, Text};
 use ratatui::widgets::Paragraph;
 
 use super::status::Status;
+use crate::connect;
 use crate::text::printable;
 
 const MAX_NOTICE_ROWS: usize = 4;
@@ -87,11 +88,11 @@ pub fn machine(status: &Status) -> Page {
     let mut page = Page::default();
     if status.is_serving {
         page.heading("shunt is serving.");
-        page.say(&match status.connect_lines.is_empty() {
+        page.say(&match status.commands.is_empty() {
             true => "No host may connect yet: see `shunt host allow`.".into(),
-            false => crate::serve::invitation(&status.connect_lines),
+            false => connect::invitation(&status.commands),
         });
-        page.list(&status.connect_lines);
+        page.list(status.commands.iter().map(|command| &command.line));
         page.keys.push(("q", "back to top"));
     } else {
         trouble(status, &mut page);

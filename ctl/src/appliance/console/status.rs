@@ -13,10 +13,10 @@ use crate::appliance::standing::Standing;
 use crate::appliance::system::System;
 use crate::config::{self, Settings, defaults};
 use crate::control::{self, Request};
-use crate::serve;
 use crate::setup::drive::{self, Machine};
 use crate::setup::nics::{self, Nic};
-use crate::setup::writing::attribute;
+use crate::sysfs::attribute;
+use crate::{connect, serve};
 
 const MAX_CONNECT_LINES: usize = 16;
 /// While shunt serves. A scan reads every process's open files.
@@ -35,7 +35,7 @@ pub struct Status {
     pub error: Option<String>,
     /// For every screen to show.
     pub notices: Vec<String>,
-    pub connect_lines: Vec<String>,
+    pub commands: Vec<connect::Command>,
     pub nics: Vec<String>,
     pub drives: Vec<String>,
 }
@@ -91,7 +91,7 @@ impl Watcher {
                 let own = addresses.iter().find(|own| own.is_ipv4() == port.address.is_ipv4());
                 port.address = own.copied().unwrap_or(port.address);
             }
-            serve::connect_lines(&config).take(MAX_CONNECT_LINES).collect()
+            connect::commands(&config).take(MAX_CONNECT_LINES).collect()
         };
         Status {
             hostname: attribute(root.join("proc/sys/kernel/hostname")),
@@ -101,7 +101,7 @@ impl Watcher {
             is_starting: should_serve && is_starting(system),
             error: fault.or_else(|| should_serve.then(|| last_failure(system)).flatten()),
             notices,
-            connect_lines: standing.valid().zip(snapshot.as_ref()).map(ways_in).unwrap_or_default(),
+            commands: standing.valid().zip(snapshot.as_ref()).map(ways_in).unwrap_or_default(),
             nics: nics::find(root).iter().map(Nic::summary).collect(),
             drives: self.drives.clone(),
             addresses,

@@ -12,8 +12,8 @@ use shunt_dataplane::stats::{NamespaceStats, PortStats, Snapshot};
 use crate::appliance::layout::Layout;
 use crate::config::{self, Settings, defaults};
 use crate::control::{self, NotRunning, Request};
-use crate::health;
-use crate::setup::writing::attribute;
+use crate::port_status;
+use crate::sysfs::attribute;
 
 /// One version writes these and another reads them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,7 +94,7 @@ impl Survey {
                 nsid: namespace.nsid,
                 uuid: (!matches!(namespace.backend.as_str(), "ram" | "null")).then(|| namespace.uuid.clone()),
             }));
-            found.extend(ports.iter().filter(|port| health::is_up(port)).map(|port| self.port(port)));
+            found.extend(ports.iter().filter(|port| port_status::is_up(port)).map(|port| self.port(port)));
         }
         found.extend(self.ssh_listens.then_some(Service::Ssh));
         found

@@ -96,7 +96,7 @@ impl Machine {
     }
 
     fn notice(&self) -> String {
-        writing::attribute(self.slots.layout.kept(NOTICE))
+        crate::sysfs::attribute(self.slots.layout.kept(NOTICE))
     }
 }
 

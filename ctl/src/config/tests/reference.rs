@@ -64,11 +64,7 @@ fn each_table_lists_exactly_its_keys() {
         assert_eq!(listed.iter().find(|key| !schema.keys.contains(key)), None, "{}", schema.name);
         for key in schema.keys.iter().filter(|key| !listed.contains(*key)) {
             let is_table = MANUAL.contains(&format!("{key}]]`\n")) || MANUAL.contains(&format!("{key}]`\n"));
-            assert!(
-                is_table || section("Not supported yet").contains(&format!("`{key}`")),
-                "{}: {key}",
-                schema.name
-            );
+            assert!(is_table, "{}: {key}", schema.name);
         }
     }
 }

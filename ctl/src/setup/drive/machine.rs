@@ -7,10 +7,9 @@ use serde::Serialize;
 use shunt_dataplane::config::PciAddress;
 
 use super::users::Users;
-use crate::setup::writing::{attribute, link_name, names_in};
+use crate::sysfs::{NVME_CLASS, attribute, link_name, names_in};
 
 pub const VFIO: &str = "vfio-pci";
-const NVME_CLASS: &str = "0x010802";
 const SECTOR_BYTES: u64 = 512;
 
 /// A view of `/sys`, `/proc`, `/dev` and `/run`.

@@ -13,12 +13,13 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use clap::Subcommand;
 use serde_json::json;
-use shunt_dataplane::config::{self};
+use shunt_dataplane::config;
 
 pub use self::machine::{Drive, Machine};
 use self::moves::{Kernel, RunningKernel};
-use super::{Common, Report};
+use super::Report;
 use crate::config::Settings;
+use crate::flags::Common;
 use crate::text;
 
 const NO_DRIVE: &str = "this machine has no NVMe drive";
@@ -73,7 +74,7 @@ impl DriveCommand {
             Self::List { json } => (table(&machine.drives()), *json),
             Self::Attach { drives, common } => {
                 let lines = match drives.is_empty() {
-                    true => attach_configured(&machine, &RunningKernel, common.file())?,
+                    true => attach_configured(&machine, &RunningKernel, common.file.path())?,
                     false => moves::attach(&machine, &RunningKernel, drives)?,
                 };
                 (lines, common.json)
@@ -82,12 +83,12 @@ impl DriveCommand {
                 return replace::replace(&machine, &RunningKernel, old, new.as_deref(), common);
             }
             Self::AcceptLoss { serial, common } => {
-                return replace::accept_loss(serial, common.file.config.as_deref(), common.json);
+                return replace::accept_loss(serial, common.file.if_any(), common.json);
             }
             Self::Detach { drives, json } => (moves::detach(&machine, &RunningKernel, drives)?, *json),
         };
         ensure!(root.join("sys/bus").exists(), "/sys is not mounted, so no drive can be seen");
-        Report { lines, json: json!({"drives": machine.drives()}) }.print(json)
+        Report { lines, json: json!({"drives": machine.drives()}), ..Report::default() }.print(json)
     }
 }
 

@@ -12,7 +12,8 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::fcntl::OFlag;
 
 use super::machine::{Drive, Machine, VFIO};
-use crate::setup::writing::{self, PUBLIC, attribute, names_in};
+use crate::setup::writing::{self, PUBLIC};
+use crate::sysfs::{attribute, names_in};
 
 const KERNEL_DRIVER: &str = "nvme";
 const BRIDGE_CLASS: &str = "0x0604";

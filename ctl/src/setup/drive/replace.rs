@@ -12,7 +12,8 @@ use super::moves::{self, Kernel};
 use crate::change::{self, Replacement};
 use crate::config::{self, Settings};
 use crate::control::{self, NotRunning, Request};
-use crate::setup::{Common, Report};
+use crate::flags::Common;
+use crate::setup::Report;
 
 pub fn replace(
     machine: &Machine,
@@ -21,18 +22,14 @@ pub fn replace(
     new: Option<&str>,
     common: &Common,
 ) -> Result<()> {
-    let settings = Settings::load(Some(common.file()))?;
+    let settings = Settings::load(Some(common.file.path()))?;
     let served = match control::call::<Snapshot>(&settings.control_socket, Request::Stats) {
         Err(error) if error.is::<NotRunning>() => Vec::new(),
         answer => answer?.drives,
     };
     let (subsystem, nsid, drive) = choose(machine, &settings.target, &served, old, new)?;
-    let name = match &drive {
-        Drive::Pci(address) => address.to_string(),
-        Drive::Serial(serial) => serial.clone(),
-    };
-    moves::attach(machine, kernel, &[name])?;
-    change::run(&Replacement::change(common.file(), common.json, subsystem, nsid, drive))
+    moves::attach(machine, kernel, &[drive.to_string()])?;
+    change::run(&Replacement::change(common.file.path(), common.json, subsystem, nsid, drive))
 }
 
 /// The namespace that `old` means, and what its entry is to call the new drive.
@@ -114,6 +111,6 @@ pub fn accept_loss(serial: &str, file: Option<&Path>, json: bool) -> Result<()> 
     let had_lost: bool =
         control::call(&config::control_socket(file)?, Request::AcceptLoss { serial: serial.into() })?;
     let outcome = if had_lost { "is trusted again, and its flushes succeed" } else { "has lost no writes" };
-    Report { lines: vec![format!("drive {serial} {outcome}")], json: json!({"had_lost_writes": had_lost}) }
-        .print(json)
+    let lines = vec![format!("drive {serial} {outcome}")];
+    Report { lines, json: json!({"had_lost_writes": had_lost}), ..Report::default() }.print(json)
 }

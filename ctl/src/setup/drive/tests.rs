@@ -13,7 +13,7 @@ use super::Machine;
 use super::moves::{self, Kernel};
 use crate::config::Settings;
 use crate::setup::init::Init;
-use crate::setup::writing::attribute;
+use crate::sysfs::attribute;
 
 const A: &str = "0000:01:00.0";
 const B: &str = "0000:02:00.0";

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::Path;
 
-use crate::setup::writing::{attribute, names_in};
+use crate::sysfs::{attribute, names_in};
 
 pub struct Users {
     mounts: String,

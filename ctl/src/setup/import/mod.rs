@@ -17,8 +17,9 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::Report;
-use super::writing::{self, Entry, PRIVATE, PUBLIC, attribute};
+use super::writing::{self, Entry, PRIVATE, PUBLIC};
 use crate::config::{decode, is_secret, read_file};
+use crate::sysfs::attribute;
 
 /// A host's settings about keys, each with its value.
 type Keys = Vec<(&'static str, String)>;
@@ -63,9 +64,8 @@ struct Subsystem {
 pub(super) fn run(source: &Path, file: &Path) -> Result<Report> {
     let (text, notes) = convert(source, &read_file(source)?, file)?;
     writing::create(file, &text, if is_secret(&text) { PRIVATE } else { PUBLIC })?;
-    let mut lines: Vec<_> = notes.iter().map(|note| format!("note: {note}")).collect();
-    lines.push(format!("wrote {}: stop the other target, and then run `shunt check`", file.display()));
-    Ok(Report { lines, json: json!({"file": file.to_string_lossy(), "notes": notes}) })
+    let lines = vec![format!("wrote {}: stop the other target, and then run `shunt check`", file.display())];
+    Ok(Report { lines, warnings: notes, json: json!({"file": file.to_string_lossy()}) })
 }
 
 fn convert(source: &Path, bytes: &[u8], file: &Path) -> Result<(String, Vec<String>)> {

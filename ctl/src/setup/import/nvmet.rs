@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use serde_json::Value;
 
 use super::{Entry, Found, Keys, Subsystem, device_block_size, is_set, list, number, text};
-use crate::setup::writing::names_in;
+use crate::sysfs::names_in;
 
 const KERNEL_HOSTS: &str = "/sys/kernel/config/nvmet/hosts";
 

@@ -1,5 +1,4 @@
-//! A veth pair in a network namespace of our own. It has no name, so the kernel removes it and all that is
-//! in it however the process ends.
+//! Makes network interfaces, and brings them up.
 
 use std::io;
 
@@ -13,22 +12,15 @@ use netlink_packet_route::link::{
 };
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
-use nix::sched::{CloneFlags, unshare};
 
-pub const TARGET_INTERFACE: &str = "demo-target";
-pub const HOST_INTERFACE: &str = "demo-host";
-
-/// Moves the calling thread, and those that it starts later, to the new namespace.
-pub fn create() -> Result<()> {
-    unshare(CloneFlags::CLONE_NEWNET).context("cannot make a network namespace")?;
-    // First, so that kernel sockets still work if the rest fails.
-    bring_up("lo")?;
-    let mut pair = with_one_queue(TARGET_INTERFACE);
-    let peer = InfoData::Veth(InfoVeth::Peer(with_one_queue(HOST_INTERFACE)));
+/// Both ends are up, with one queue each.
+pub fn add_veth_pair(one: &str, other: &str) -> Result<()> {
+    let mut pair = with_one_queue(one);
+    let peer = InfoData::Veth(InfoVeth::Peer(with_one_queue(other)));
     pair.attributes.push(LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Veth), LinkInfo::Data(peer)]));
     request(RouteNetlinkMessage::NewLink(pair), NLM_F_CREATE | NLM_F_EXCL)
         .context("cannot make a veth pair")?;
-    [TARGET_INTERFACE, HOST_INTERFACE].into_iter().try_for_each(bring_up)
+    [one, other].into_iter().try_for_each(bring_up)
 }
 
 fn named(name: &str) -> LinkMessage {
