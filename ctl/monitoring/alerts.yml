@@ -33,7 +33,7 @@ groups:
         for: 30s
         labels: { severity: critical }
         annotations:
-          summary: "Port {{ $labels.port }} on {{ $labels.instance }} has lost its carrier or its lease"
+          summary: "Port {{ $labels.port }} on {{ $labels.instance }} has lost its carrier, its lease or its RDMA device"
 
       - alert: ShuntCopyMode
         expr: shunt_port_copy_mode == 1

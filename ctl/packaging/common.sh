@@ -23,11 +23,11 @@ if commit=$(in_repository rev-parse --short=8 HEAD) && ! in_repository describe 
 fi
 version=${PACKAGE_VERSION:-$version}
 maintainer=${PACKAGE_MAINTAINER:-The shunt authors <shunt@example.org>}
-summary="Storage target that serves NVMe drives over NVMe/TCP"
+summary="Storage target that serves NVMe drives over TCP and RDMA"
 description="shunt serves NVMe drives, block devices and files to hosts that use their
-stock NVMe/TCP driver. Packets arrive through AF_XDP or kernel sockets, and
-drives are reached through VFIO. Installing it exports nothing: write a
-configuration with \"shunt init\", then enable shunt.service."
+stock NVMe/TCP or NVMe/RDMA driver. Data arrives through AF_XDP, kernel sockets
+or an RDMA device, and drives are reached through VFIO. Installing it exports
+nothing: write a configuration with \"shunt init\", then enable shunt.service."
 
 root=$scratch/root
 docs=$root/usr/share/doc/shunt

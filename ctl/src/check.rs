@@ -2,7 +2,7 @@
 
 use std::path::{self, Component, Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use tracing::Level;
 
 use crate::config::{Management, Settings, defaults};
@@ -30,8 +30,7 @@ pub fn parse(file: &Path) -> Result<()> {
     output::print(names)
 }
 
-pub fn run(file: Option<&Path>, json: bool) -> Result<()> {
-    let file = file.with_context(|| format!("{} does not exist: name a file with -c", defaults::FILE))?;
+pub fn run(file: &Path, json: bool) -> Result<()> {
     let settings = Settings::load(Some(file))?;
     output::start_log(Level::WARN)?;
     appliance::refuse_unfit_media(&settings.target)?;

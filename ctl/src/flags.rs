@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result};
 use clap::Args;
 
 use crate::config::defaults;
@@ -23,9 +24,16 @@ pub struct Common {
 }
 
 impl File {
-    /// For a command that needs a file, or writes one.
+    /// For a command that writes a new file.
     pub fn path(&self) -> &Path {
         self.config.as_deref().unwrap_or(Path::new(defaults::FILE))
+    }
+
+    /// For one that needs it.
+    pub fn required(&self) -> Result<&Path> {
+        self.if_any().with_context(|| {
+            format!("{} does not exist: `shunt init` writes it, or name another with -c", defaults::FILE)
+        })
     }
 
     /// For one that can do without: the default file counts only if it exists.

@@ -48,7 +48,7 @@ use crate::flags::{Common, File};
 #[global_allocator]
 static WIPING: ZeroAlloc<System> = ZeroAlloc(System);
 
-/// A storage appliance that serves NVMe drives over NVMe/TCP.
+/// A storage appliance that serves NVMe drives over TCP and RDMA.
 #[derive(Parser)]
 #[command(name = "shunt", version)]
 struct Arguments {
@@ -78,7 +78,7 @@ enum Command {
     /// Inspect a pool of the pmem backend, and change nothing
     #[command(subcommand)]
     Pmem(pmem::PmemCommand),
-    /// Create, grow, delete and list the volumes of a drive
+    /// Create, resize, delete and list the volumes of a drive
     #[command(subcommand)]
     Volume(volume::VolumeCommand),
     /// Watch a running target
@@ -93,14 +93,14 @@ enum Command {
     Trace(tap::trace::Arguments),
     /// Write the packets of a running target's xdp ports to a pcap file
     Capture(tap::capture::Arguments),
-    /// List the subsystems that an NVMe/TCP target offers to this host
+    /// List the subsystems that any NVMe over Fabrics target offers to this host
     Discover {
         /// An IP address or a name, with a port unless that is 8009
         address: String,
         #[command(flatten)]
         inquiry: inquire::Inquiry,
     },
-    /// Describe a subsystem of an NVMe/TCP target, and its namespaces
+    /// Describe a subsystem of any NVMe over Fabrics target, and its namespaces
     Identify {
         /// An IP address or a name, with a port unless that is 4420
         address: String,
@@ -152,7 +152,7 @@ fn run(command: Command) -> Result<()> {
     match command {
         Command::Demo { seconds } => demo::run(seconds.map(|seconds| Duration::from_secs(seconds.into()))),
         Command::Serve(file) => serve::run(file.if_any()),
-        Command::Check(Common { file, json }) => check::run(file.if_any(), json),
+        Command::Check(Common { file, json }) => check::run(file.required()?, json),
         Command::Setup(command) => setup::run(&command),
         Command::Change(change) => change::run(&change),
         Command::Key(command) => key::run(command),

@@ -25,8 +25,8 @@ pub enum VolumeCommand {
         #[arg(long)]
         erase: bool,
     },
-    /// Make a volume larger, and its namespace if it has one
-    Grow {
+    /// Grow a volume, and its namespace if it has one
+    Resize {
         #[command(flatten)]
         volume: Named,
         /// The new size, such as 200GiB
@@ -37,7 +37,7 @@ pub enum VolumeCommand {
     Delete(Named),
     /// Show the volumes and the free space of drives
     List {
-        /// PCI addresses or serial numbers [default: those of the file's volumes]
+        /// A serial number or a PCI address [default: those of the file's volumes]
         #[arg(value_name = "DRIVE")]
         drives: Vec<String>,
         #[command(flatten)]
@@ -47,8 +47,9 @@ pub enum VolumeCommand {
 
 #[derive(Args)]
 pub struct Named {
-    /// The drive's PCI address or serial number
+    /// The drive's serial number or PCI address
     drive: String,
+    /// The volume's name
     #[arg(value_parser = |name: &str| volumes::check_name(name).map(|()| name.to_owned()))]
     name: String,
     #[command(flatten)]
@@ -158,11 +159,11 @@ pub fn run(command: &VolumeCommand) -> Result<()> {
                 site.order(drive, Order::Create { name: name.clone(), size: size.bytes, erase: *erase })?;
             site.report(listing, volume, &format!("holds {} bytes", size.bytes))
         }
-        VolumeCommand::Grow { volume: volume @ Named { drive, name, common }, size } => {
+        VolumeCommand::Resize { volume: volume @ Named { drive, name, common }, size } => {
             let site = Site::load(common)?;
             let mut listing = site.order(drive, Order::List)?;
             if let Some((nqn, nsid)) = site.namespace_of(&listing, name) {
-                change::run(&Change::quiet_resize(common.file.path(), nqn.clone(), nsid, size.clone()))?;
+                change::run(&Change::quiet_resize(common.file.required()?, nqn.clone(), nsid, size.clone()))?;
                 listing = site.order(drive, Order::List)?;
             }
             if listing.volumes.iter().all(|own| (&own.name, own.size_bytes) != (name, size.bytes)) {

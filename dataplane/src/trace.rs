@@ -36,7 +36,7 @@ pub struct TracedCommand {
     /// None until a Connect has succeeded, as are the next two.
     pub host: Option<String>,
     pub subsystem: Option<String>,
-    pub queue: Option<u16>,
+    pub qid: Option<u16>,
     pub command: String,
     pub nsid: Option<u32>,
     pub lba: Option<u64>,
@@ -125,7 +125,7 @@ impl TraceReader {
                 peer: entry.peer,
                 host: caller.map(|caller| caller.host.to_string()),
                 subsystem: caller.map(|caller| caller.subsystem.to_string()),
-                queue: caller.map(|caller| caller.qid),
+                qid: caller.map(|caller| caller.qid),
                 command: name(command, is_io)
                     .map_or_else(|| format!("opcode-{:02x}", command.opcode), Into::into),
                 nsid: nsid(command),
@@ -230,8 +230,8 @@ mod tests {
         let entries = std::iter::repeat_n(read("a", 1, Status::SUCCESS, 400), RING_ENTRIES + 5);
         let (commands, lost) = traced(TraceFilter::default(), entries);
         assert_eq!((commands.len(), lost), (RING_ENTRIES, 5));
-        let TracedCommand { time_ns, cpu, queue, command, lba, error, .. } = &commands[0];
-        assert_eq!((*time_ns, *cpu, *queue, &command[..]), (5400, 2, Some(3), "read"));
+        let TracedCommand { time_ns, cpu, qid, command, lba, error, .. } = &commands[0];
+        assert_eq!((*time_ns, *cpu, *qid, &command[..]), (5400, 2, Some(3), "read"));
         assert_eq!((*lba, error), (Some((1 << 32) + 5), &None));
     }
 }

@@ -188,7 +188,7 @@ fn dhchap(bench: &Bench) -> Result<()> {
         capture(&mut bench.shunt.bare_command(&format!("key new dhchap {options}")))?.success()?;
     }
     bench.shunt.command(&format!(
-        "key add {} {} {key} --controller {own}",
+        "key add {} {} {key} --dhchap-ctrl-key-file {own}",
         nqn(SUBSYSTEM),
         Host::KNOWN.nqn()
     ))?;

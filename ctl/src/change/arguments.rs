@@ -20,7 +20,7 @@ pub enum Change {
     /// Add or remove a port, or choose the subsystems that it serves
     #[command(subcommand)]
     Port(PortChange),
-    /// Add, remove or grow a namespace, in the file and on a running target
+    /// Add, remove or resize a namespace, in the file and on a running target
     #[command(subcommand)]
     Namespace(NamespaceChange),
     /// Allow or revoke a host, in the file and on a running target
@@ -105,10 +105,11 @@ pub enum NamespaceChange {
         #[command(flatten)]
         entry: Box<NewNamespace>,
     },
-    /// Remove a namespace; a file or drive keeps its data, and ram loses it
+    /// Remove a namespace; a drive, volume, file or pool keeps its data, and ram loses it
     Remove {
         #[command(flatten)]
         subject: Subject,
+        /// The namespace id
         #[arg(value_parser = nsid())]
         nsid: u32,
     },
@@ -116,9 +117,10 @@ pub enum NamespaceChange {
     Resize {
         #[command(flatten)]
         subject: Subject,
+        /// The namespace id
         #[arg(value_parser = nsid())]
         nsid: u32,
-        /// Such as 2GiB
+        /// The new size, such as 2GiB
         #[arg(value_parser = size)]
         size: Size,
     },
@@ -189,23 +191,26 @@ pub struct NewPort {
     /// AF_XDP and shunt's own TCP, ordinary sockets, or RDMA
     #[arg(long, ignore_case = true, value_parser = ["xdp", "kernel", "rdma"])]
     pub transport: String,
-    /// For xdp, with its prefix, or dhcp
+    /// For xdp, shunt's own with its prefix, or dhcp; otherwise one of this machine's
     #[arg(long)]
     pub address: String,
     /// For xdp, the NIC's name or MAC address
     #[arg(long)]
     pub interface: Option<String>,
+    /// For xdp, the NIC that takes over; ports on one interface name the same
+    #[arg(long, value_name = "INTERFACE")]
+    pub backup_interface: Option<String>,
     /// For xdp, the router
     #[arg(long)]
     pub gateway: Option<String>,
     /// For xdp, the 802.1Q id
     #[arg(long)]
     pub vlan: Option<u16>,
-    /// The TCP port for I/O [default: 4420]
-    #[arg(long)]
+    /// The port number for I/O [default: 4420]
+    #[arg(long, value_name = "NUMBER")]
     pub port: Option<u16>,
-    /// The TCP port for discovery [default: 8009]
-    #[arg(long)]
+    /// The port number for discovery [default: 8009]
+    #[arg(long, value_name = "NUMBER")]
     pub discovery_port: Option<u16>,
     /// Take only TLS
     #[arg(long)]

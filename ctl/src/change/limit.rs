@@ -18,6 +18,7 @@ pub enum LimitChange {
     Namespace {
         #[command(flatten)]
         subject: Subject,
+        /// The namespace id
         #[arg(value_parser = nsid())]
         nsid: u32,
         #[command(flatten)]
@@ -36,10 +37,10 @@ pub enum LimitChange {
 #[group(required = true, multiple = true)]
 pub struct Rates {
     /// Commands a second, or `none`
-    #[arg(long, value_name = "COUNT", value_parser = iops)]
+    #[arg(long = "max-iops", value_name = "COUNT", value_parser = iops)]
     iops: Option<Rate>,
     /// Bytes a second, such as 200MiB, or `none`
-    #[arg(long, value_name = "SIZE", value_parser = bandwidth)]
+    #[arg(long = "max-bandwidth", value_name = "SIZE", value_parser = bandwidth)]
     bandwidth: Option<Rate>,
 }
 
@@ -153,24 +154,24 @@ mod tests {
 
     #[test]
     fn a_limit_is_set_changed_and_lifted() {
-        let both = edit(TWO, "limit namespace DB 2 --iops 500 --bandwidth 1GiB/s");
+        let both = edit(TWO, "limit namespace DB 2 --max-iops 500 --max-bandwidth 1GiB/s");
         assert_eq!(
             both,
             TWO.replace("\"db.img\"\n", "\"db.img\"\nmax_iops = 500\nmax_bandwidth = \"1GiB/s\"\n")
         );
         assert_eq!(
-            edit(&both, "limit namespace DB 2 --iops 70 --bandwidth 1024M"),
+            edit(&both, "limit namespace DB 2 --max-iops 70 --max-bandwidth 1024M"),
             both.replace("500", "70")
         );
         assert_eq!(edit(&both, "namespace add DB --backend file --path /etc/x/db.img"), both);
-        assert_eq!(edit(&both, "limit namespace DB 2 --iops none --bandwidth None"), TWO);
-        let host = edit(TWO, "limit host DB nqn.2026-12.a:host --iops 9");
+        assert_eq!(edit(&both, "limit namespace DB 2 --max-iops none --max-bandwidth None"), TWO);
+        let host = edit(TWO, "limit host DB nqn.2026-12.a:host --max-iops 9");
         assert_eq!(host, TWO.replace("a:host\"\n", "a:host\"\nmax_iops = 9\n"));
     }
 
     #[test]
     fn a_limit_lets_no_host_in() {
-        let line = "limit host DB nqn.2026-12.a:new --iops";
+        let line = "limit host DB nqn.2026-12.a:new --max-iops";
         assert!(try_edit(TWO, &format!("{line} 9")).unwrap_err().to_string().contains("allow it first"));
         let open = TWO.replace("# first", "\nallow_any_host = true");
         assert_eq!(edit(&open, &format!("{line} none")), open);
@@ -180,10 +181,10 @@ mod tests {
     #[test]
     fn what_cannot_be_meant_is_refused() {
         for (words, cause) in [
-            ("7 --iops 9", "is not there"),
+            ("7 --max-iops 9", "is not there"),
             ("1", "required"),
-            ("1 --iops 0", "`none`"),
-            ("1 --bandwidth 200", "1MB"),
+            ("1 --max-iops 0", "`none`"),
+            ("1 --max-bandwidth 200", "1MB"),
         ] {
             let message = try_edit(TWO, &format!("limit namespace DB {words}")).unwrap_err().to_string();
             assert!(message.contains(cause), "{words}: {message}");

@@ -29,7 +29,7 @@ pub use self::file::Locked;
 pub use self::keys::KeyChange;
 use self::served::Applied;
 pub use self::served::Served;
-use crate::config::{self, Settings, defaults};
+use crate::config::{self, Settings};
 use crate::control::{self, NoAnswer, NotRunning, Proposal, Request};
 use crate::output;
 use crate::signals::Signals;
@@ -47,9 +47,7 @@ struct Draft<'a> {
 
 pub fn run(change: &Change) -> Result<()> {
     let manner = change.manner();
-    let file = manner.common.file.if_any().with_context(|| {
-        format!("changes are kept in a file, and {} does not exist: name one with -c", defaults::FILE)
-    })?;
+    let file = manner.common.file.required()?;
     let locked = Locked::take(file, LOCK_PATIENCE)?;
     let old_text = config::read_text(file)?;
     // A key whose file has been deleted must not keep its host from being revoked.

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow, ensure};
-use shunt_dataplane::config::{Config, Nqn};
+use shunt_dataplane::config::{Config, Nqn, PortConfig};
 use toml_edit::{Array, DocumentMut, Item, Table, value};
 
 use super::arguments::{NewPort, NewSubsystem};
@@ -53,6 +53,7 @@ pub fn add_port(document: &mut DocumentMut, file: &Path, config: &Config, new: &
         ("name", Some(value(name))),
         ("transport", Some(value(new.transport.to_ascii_lowercase()))),
         ("interface", new.interface.as_ref().map(value)),
+        ("backup_interface", new.backup_interface.as_ref().map(value)),
         ("address", Some(value(&new.address))),
         ("gateway", new.gateway.as_ref().map(value)),
         ("vlan", new.vlan.map(number)),
@@ -74,8 +75,10 @@ pub fn add_port(document: &mut DocumentMut, file: &Path, config: &Config, new: &
 }
 
 pub fn remove_port(document: &mut DocumentMut, config: &Config, name: &str) -> Result<String> {
-    if config.ports.iter().all(|port| port.label() != name) {
-        return Ok(format!("port {name} is not there"));
+    let names = Vec::from_iter(config.ports.iter().map(PortConfig::label));
+    // A port that has a name is not known by its address, and must not look as if it had been closed.
+    if !names.iter().any(|own| own == name) {
+        return Ok(format!("port {name} is not there: there are {}", names.join(", ")));
     }
     let index = find_port(&config.ports, name).map_err(|error| anyhow!(error))?;
     for subsystem in &config.subsystems {

@@ -95,6 +95,17 @@ fn hosts_come_and_go_in_either_way_of_writing_tables() {
 }
 
 #[test]
+fn a_port_can_join_an_interface_that_has_a_backup() {
+    let add = |name: &str, address: &str| {
+        format!(
+            "port add {name} --transport xdp --interface eth8 --backup-interface eth9 --address {address}"
+        )
+    };
+    let both = edit(&edit(TWO, &add("x", "198.51.100.1/24")), &add("y", "198.51.100.2/24"));
+    assert_eq!(both.matches("backup_interface = \"eth9\"").count(), 2);
+}
+
+#[test]
 fn what_cannot_be_meant_is_refused() {
     let open = TWO.replace("# first", "\nallow_any_host = true");
     for (line, cause) in [

@@ -87,7 +87,7 @@ pub(super) fn save(file: &Path, archive: &Path, with_keys: bool) -> Result<Repor
     }
     let whole = Archive { shunt_backup: VERSION, crc32c: contents.checksum(), contents };
     writing::replace(archive, &(serde_json::to_string_pretty(&whole)? + "\n"), PRIVATE)?;
-    Ok(report("saved", &saved, warnings))
+    Ok(report(&format!("{} holds", archive.display()), &saved, warnings))
 }
 
 pub(super) fn restore(archive: &Path, file: &Path) -> Result<Report> {
@@ -190,8 +190,8 @@ fn read_if_there(path: &Path) -> Result<Option<String>> {
     }
 }
 
-fn report(verb: &str, files: &[PathBuf], warnings: Vec<String>) -> Report {
+fn report(lead: &str, files: &[PathBuf], warnings: Vec<String>) -> Report {
     let files: Vec<_> = files.iter().map(|file| file.to_string_lossy()).collect();
-    let lines = files.iter().map(|file| format!("{verb} {file}")).collect();
+    let lines = files.iter().map(|file| format!("{lead} {file}")).collect();
     Report { lines, warnings, json: json!({"files": files}) }
 }

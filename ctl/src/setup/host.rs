@@ -72,7 +72,7 @@ pub struct HostSetup {
     /// A host's NQN, for all that it may use, or a subsystem's
     nqn: Nqn,
     /// Where the host reaches a port that listens on 0.0.0.0 or ::; may be repeated
-    #[arg(long = "address")]
+    #[arg(long = "address", value_name = "ADDRESS")]
     addresses: Vec<IpAddr>,
     #[command(flatten)]
     pub(super) common: Common,
@@ -90,7 +90,7 @@ struct Way<'a> {
 
 impl HostSetup {
     pub(super) fn run(&self) -> Result<Report> {
-        let (nqn, settings) = (&self.nqn, Settings::load(Some(self.common.file.path()))?);
+        let (nqn, settings) = (&self.nqn, Settings::load(Some(self.common.file.required()?))?);
         let all = &settings.target.subsystems;
         let host = Some(nqn).filter(|_| all.iter().all(|subsystem| subsystem.nqn != *nqn));
         let is_meant = |own: &&SubsystemConfig| match host {

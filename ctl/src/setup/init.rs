@@ -34,9 +34,9 @@ pub struct Choices {
     /// An address for shunt alone, such as 192.0.2.10/24
     #[arg(long, default_value = "dhcp")]
     pub address: String,
-    /// The subsystem's name [default: a new one]
+    /// The subsystem's NQN [default: a new one]
     #[arg(long, value_name = "SUBNQN")]
-    pub nqn: Option<Nqn>,
+    pub subsystem: Option<Nqn>,
     /// A host that may connect; may be repeated
     #[arg(long = "host", value_name = "HOSTNQN")]
     pub hosts: Vec<Nqn>,
@@ -67,7 +67,11 @@ impl Init {
             None => "read it, and then run `shunt drive attach`, `shunt check` and `shunt serve`".into(),
         });
         let json = json!({"file": file.to_string_lossy(), "subsystem": nqn, "nics": nics, "drives": drives});
-        Ok(Report { lines, warnings: settings.warnings, json })
+        let mut warnings = settings.warnings;
+        if settings.target.ports.iter().all(|port| port.xdp().is_none()) {
+            warnings.push("no NIC is free for AF_XDP, so the port takes the kernel's sockets and one of its addresses: --interface names a NIC".into());
+        }
+        Ok(Report { lines, warnings, json })
     }
 }
 
@@ -75,7 +79,7 @@ impl Choices {
     pub fn draft(&self, root: &Path, file: &Path) -> Result<Draft> {
         let (machine, management) = (Machine::under(root), appliance::management(root));
         let (nics, drives) = (nics::find(root), machine.drives());
-        let nqn = match &self.nqn {
+        let nqn = match &self.subsystem {
             Some(nqn) => nqn.to_string(),
             None => format!("nqn.2014-08.org.nvmexpress:uuid:{}", Uuid::new_v4()),
         };

@@ -52,8 +52,10 @@ pub enum Setup {
         common: Common,
     },
     /// Print a shell's completions
+    #[command(display_order = 100)]
     Completions { shell: clap_complete::Shell },
     /// Print the man page
+    #[command(display_order = 100)]
     Man,
 }
 
@@ -84,7 +86,7 @@ pub fn run(command: &Setup) -> Result<()> {
         Setup::Drive(command) => command.run(root),
         Setup::HostSetup(setup) => setup.run()?.print(setup.common.json),
         Setup::Backup { archive, with_keys, common } => {
-            backup::save(common.file.path(), archive, *with_keys)?.print(common.json)
+            backup::save(common.file.required()?, archive, *with_keys)?.print(common.json)
         }
         Setup::Restore { archive, common } => {
             backup::restore(archive, common.file.path())?.print(common.json)

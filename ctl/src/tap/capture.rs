@@ -23,9 +23,10 @@ const RECORD_HEADER_LEN: usize = 16;
 #[derive(Args)]
 pub struct Arguments {
     /// A new file to write, or - for standard output
+    #[arg(value_name = "FILE")]
     output: PathBuf,
     /// Only the packets of this interface
-    #[arg(long, value_name = "NAME")]
+    #[arg(long)]
     interface: Option<String>,
     /// Only those from and to this address
     #[arg(long, value_name = "ADDRESS")]

@@ -9,15 +9,18 @@ use shunt_dataplane::diagnosis::{TraceFilter, TracedCommand};
 
 use super::Session;
 use crate::control::Request;
-use crate::{output, text};
+use crate::text;
+
+const HEADINGS: [&str; 10] =
+    ["UTC", "Took", "CPU", "Queue", "Command", "NSID", "LBA", "Bytes", "Host", "Subsystem"];
 
 #[derive(Args)]
 pub struct Arguments {
     /// Only this host's commands
-    #[arg(long, value_name = "NQN")]
+    #[arg(long, value_name = "HOSTNQN")]
     host: Option<Nqn>,
     /// Only those to this subsystem
-    #[arg(long, value_name = "NQN")]
+    #[arg(long, value_name = "SUBNQN")]
     subsystem: Option<Nqn>,
     /// Only those to this namespace
     #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
@@ -43,24 +46,10 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         slower_than_ns: arguments.slower_than.unwrap_or(0),
         failed: arguments.failed,
     }))?;
-    if !arguments.json {
-        output::print([row([
-            "UTC",
-            "TOOK",
-            "CPU",
-            "QUEUE",
-            "COMMAND",
-            "NSID",
-            "LBA",
-            "BYTES",
-            "HOST",
-            "SUBSYSTEM",
-        ]
-        .map(String::from))])?;
-    }
+    let mut heading = (!arguments.json).then(|| row(HEADINGS.map(String::from)) + "\n");
     let cut = |bytes: &[u8]| bytes.iter().position(|&byte| byte == b'\n').map(|end| end + 1);
     arguments.session.follow(stream, "commands", cut, |records| {
-        let mut lines = String::new();
+        let mut lines = heading.take().unwrap_or_default();
         for record in records {
             lines += &text::printable(&match arguments.json {
                 true => String::from_utf8_lossy(record).trim_end().into(),
@@ -81,7 +70,7 @@ fn line(traced: TracedCommand) -> String {
         format!("{:02}:{:02}:{:02}.{microseconds:06}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60),
         text::duration(traced.duration_ns),
         traced.cpu.to_string(),
-        or_dash(traced.queue),
+        or_dash(traced.qid),
         traced.command,
         or_dash(traced.nsid),
         or_dash(traced.lba),

@@ -58,8 +58,8 @@ fn each_command_works_under_load_and_a_second_time_changes_nothing() {
         "namespace resize NQN 1 16MiB",
         "namespace remove NQN 2",
         "host allow NQN nqn.2026-12.org.example:other",
-        "limit namespace NQN 1 --iops 2000",
-        "limit host NQN nqn.2026-12.org.example:other --bandwidth 10MiB",
+        "limit namespace NQN 1 --max-iops 2000",
+        "limit host NQN nqn.2026-12.org.example:other --max-bandwidth 10MiB",
         &format!("ana set NQN --port 127.0.0.1:{} --group 2 inaccessible", site.port),
     ] {
         let before = text(&site);

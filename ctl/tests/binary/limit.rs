@@ -9,7 +9,7 @@ fn a_limit_holds_a_running_load_back_and_fails_none_of_it() {
     let site = Site::new(RAM);
     let _target = site.serve();
     let load = load(&site);
-    let printed = site.run(&format!("limit namespace {NQN} 1 --iops 200 -c shunt.toml")).success();
+    let printed = site.run(&format!("limit namespace {NQN} 1 --max-iops 200 -c shunt.toml")).success();
     assert_has(&printed, &["is limited to 200 IOPS", "the running shunt matches"]);
     let commands = || {
         let totals = &site.stats()["totals"];

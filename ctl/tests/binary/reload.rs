@@ -71,7 +71,7 @@ fn a_dry_run_names_each_limit_and_what_needs_a_restart() {
         format!("limit namespace 1 of {NQN} to 5 IOPS"),
     ]);
     assert_eq!([changes(&site, "apply --dry-run"), changes(&site, "apply")], [expected.clone(), expected]);
-    let lifted = changes(&site, "limit namespace NQN 1 --iops none --dry-run");
+    let lifted = changes(&site, "limit namespace NQN 1 --max-iops none --dry-run");
     assert_eq!(lifted, json!([format!("lift the limit of namespace 1 of {NQN}")]));
     site.edit("[[port]]", "poll = \"always\"\n[[port]]");
     change(&site, "apply --dry-run").assert_refused(&["`poll`", "restart"]);

@@ -167,7 +167,7 @@ fn a_trace_shows_the_commands_that_were_asked_for() {
     identify("nqn.2026-12.org.example:other");
     identify(HOST);
     let shown = trace.stop(Signal::SIGINT).success();
-    assert_has(&shown, &["TOOK", "connect", "property-set", "identify", HOST, NQN]);
+    assert_has(&shown, &["Took", "connect", "property-set", "identify", HOST, NQN]);
     assert!(!shown.contains(":other"), "{shown}");
 
     let trace = tap(&site, "trace --nsid 1 --count 50 --json");
@@ -176,7 +176,7 @@ fn a_trace_shows_the_commands_that_were_asked_for() {
         trace.wait().success().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let last = commands.last().unwrap();
     assert_eq!(
-        json!([commands.len(), last["host"], last["queue"], last["bytes"], last["error"]]),
+        json!([commands.len(), last["host"], last["qid"], last["bytes"], last["error"]]),
         json!([50, HOST, 1, 4096, null])
     );
     assert!(last["lba"].is_u64() && last["duration_ns"].as_u64() > Some(0), "{last}");

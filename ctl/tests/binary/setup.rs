@@ -116,6 +116,17 @@ fn an_import_writes_a_new_file_and_never_over_one() {
 }
 
 #[test]
+fn without_the_default_file_each_command_says_how_to_get_one() {
+    if std::path::Path::new("/etc/shunt/shunt.toml").exists() {
+        return;
+    }
+    let site = Site::new(RAM);
+    for words in ["check", "apply", "backup saved.json", &format!("host-setup {NQN}"), "drive attach"] {
+        site.run(words).assert_refused(&["does not exist", "`shunt init`", "-c"]);
+    }
+}
+
+#[test]
 fn json_is_all_that_a_command_prints() {
     let site = Site::new(RAM);
     for (words, field) in [

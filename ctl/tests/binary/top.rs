@@ -147,7 +147,7 @@ fn a_limit_that_holds_a_load_is_named_there_and_in_stats() {
     let _target = site.serve();
     let Some(terminal) = Terminal::open(&site, TOP) else { return };
     let load = load(&site);
-    site.run(&format!("limit namespace {NQN} 1 --iops 200 -c shunt.toml")).success();
+    site.run(&format!("limit namespace {NQN} 1 --max-iops 200 -c shunt.toml")).success();
     terminal.wait_for(&["! NSID 1 of", "is held to 200 IOPS"]);
     load.stop().unwrap();
     assert!(site.stats()["limits"][0]["held"].as_u64().unwrap() > 0);

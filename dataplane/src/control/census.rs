@@ -108,7 +108,11 @@ impl Census {
             .map(|list| BTreeMap::from_iter(list.iter().map(|(handle, namespace)| (*handle, namespace))));
         for (these, those, what) in [(&old, &new, "removed"), (&new, &old, "added")] {
             for (_, own) in these.iter().filter(|(handle, _)| !those.contains_key(handle)) {
-                self.events.record(now, false, format_args!("NSID {} of {} {what}", own.nsid, own.subsystem));
+                self.events.record(
+                    now,
+                    false,
+                    format_args!("namespace {} of {} {what}", own.nsid, own.subsystem),
+                );
             }
         }
         self.volumes.retain(|handle, _| new.contains_key(handle));
@@ -126,11 +130,9 @@ impl Census {
             for PortEntry { stats, .. } in
                 these.iter().filter(|own| those.iter().all(|it| it.number != own.number))
             {
-                self.events.record(
-                    now,
-                    false,
-                    format_args!("port {} of {} {what}", stats.port, stats.address),
-                );
+                let name =
+                    stats.name.clone().unwrap_or_else(|| format!("{} of {}", stats.port, stats.address));
+                self.events.record(now, false, format_args!("port {name} {what}"));
             }
         }
         for port in &mut ports {

@@ -46,7 +46,7 @@ fn expect_refusal(lab: &Lab, words: &str, cause: &str) -> Result<()> {
 fn described(lab: &Lab, words: &str, drive: &Drive) -> Result<Value> {
     let report: Value = serde_json::from_str(&shunt(lab, &format!("drive {words} --json"))?)?;
     let mut drives = report["drives"].as_array().into_iter().flatten();
-    drives.find(|own| own["address"] == drive.pci).cloned().with_context(|| report.to_string())
+    drives.find(|own| own["pci"] == drive.pci).cloned().with_context(|| report.to_string())
 }
 
 fn serial_of(described: &Value) -> Result<String> {
@@ -60,7 +60,7 @@ fn init_takes_a_drive_once_it_is_blank_and_its_file_serves(lab: &mut Lab) -> Res
     let init = |name: &str| -> Result<String> {
         let (file, interface) = (lab.folder.join(name), &lab.hardware.network.interface);
         let port = format!("--interface {interface} --address {}/{PREFIX_LENGTH}", Xdp.address());
-        let names = format!("--nqn {} --host {}", nqn(SUBSYSTEM), Host::KNOWN.nqn());
+        let names = format!("--subsystem {} --host {}", nqn(SUBSYSTEM), Host::KNOWN.nqn());
         shunt(lab, &format!("init {port} {names} -c {}", file.display()))?;
         Ok(fs::read_to_string(file)?)
     };

@@ -43,7 +43,7 @@ pub struct Grant {
     #[arg(value_name = "KEYFILE", num_args = 1..=2, required_unless_present = "controller")]
     files: Vec<PathBuf>,
     /// A file with the DH-HMAC-CHAP key that shunt proves itself with
-    #[arg(long, value_name = "KEYFILE")]
+    #[arg(long = "dhchap-ctrl-key-file", value_name = "KEYFILE")]
     controller: Option<PathBuf>,
 }
 
@@ -143,10 +143,14 @@ impl Editor<'_> {
                 (Key::Dhchap(key), true) => (CONTROLLER, had.dhchap_ctrl.iter().position(|own| *own == key)),
                 (Key::Tls(key), false) => (TLS, had.tls.iter().position(|own| *own == key)),
                 (Key::Tls(_), true) => {
-                    bail!("{} has a TLS key, and --controller takes DH-HMAC-CHAP", file.display())
+                    bail!("{} has a TLS key, and --dhchap-ctrl-key-file takes DH-HMAC-CHAP", file.display())
                 }
             };
-            ensure!(!seen.contains(&names), "both files have a `{}`: is one for --controller?", names[0]);
+            ensure!(
+                !seen.contains(&names),
+                "both files have a `{}`: is one for --dhchap-ctrl-key-file?",
+                names[0]
+            );
             seen.push(names);
             let name = name_from(self.file, file)?;
             let entry = self.entry("host", position);

@@ -50,21 +50,25 @@ fn a_rotation_overlaps_and_keeps_the_controllers_key_in_step() {
     assert_steps(
         "",
         &[
-            ("add ./d0 --controller ./d1", "dhchap_key_file = 'd0'; dhchap_ctrl_key_file = 'd1'", "allow"),
             (
-                "add ./d2 --controller ./d3",
+                "add ./d0 --dhchap-ctrl-key-file ./d1",
+                "dhchap_key_file = 'd0'; dhchap_ctrl_key_file = 'd1'",
+                "allow",
+            ),
+            (
+                "add ./d2 --dhchap-ctrl-key-file ./d3",
                 "dhchap_key_file = ['d0', 'd2']; dhchap_ctrl_key_file = ['d1', 'd3']",
                 "add a second",
             ),
             ("retire dhchap", "dhchap_key_file = 'd2'; dhchap_ctrl_key_file = 'd3'", "revoke a `dhchap_key`"),
             (
-                "add ./d0 --controller ./d1",
+                "add ./d0 --dhchap-ctrl-key-file ./d1",
                 "dhchap_key_file = ['d2', 'd0']; dhchap_ctrl_key_file = ['d3', 'd1']",
                 "add a second",
             ),
             ("replace ./d2", "dhchap_key_file = 'd2'; dhchap_ctrl_key_file = 'd3'", "revoke"),
             (
-                "replace --controller ./d1",
+                "replace --dhchap-ctrl-key-file ./d1",
                 "dhchap_key_file = 'd2'; dhchap_ctrl_key_file = 'd1'",
                 "replace a `dhchap_ctrl_key`",
             ),
@@ -105,9 +109,9 @@ fn a_slip_is_refused_and_never_looks_like_a_revocation() {
         ("", "retire dhchap", "is not among the hosts"),
         (&pair, "retire tls", "has no `tls_key`"),
         (&pair, "add ./d2", "`shunt key retire` one"),
-        (HOST, "add ./d0 ./d1", "is one for --controller?"),
-        (HOST, "add ./d0 --controller ./t0", "has a TLS key"),
-        (HOST, "add ./d0 --controller ./d0", "is the host's own key"),
+        (HOST, "add ./d0 ./d1", "is one for --dhchap-ctrl-key-file?"),
+        (HOST, "add ./d0 --dhchap-ctrl-key-file ./t0", "has a TLS key"),
+        (HOST, "add ./d0 --dhchap-ctrl-key-file ./d0", "is the host's own key"),
         (HOST, "add ./none", "cannot be read"),
         (HOST, &format!("add {}", samples::DHCHAP[0]), "name a key's file, not the key"),
     ] {

@@ -115,12 +115,14 @@ fn the_guides_commands_are_understood() {
     let guides = [
         include_str!("../../../../docs/getting-started.md"),
         include_str!("../../../../docs/changes.md"),
+        include_str!("../../../../docs/limits.md"),
         include_str!("../../../../docs/moving.md"),
         include_str!("../../../../docs/pmem.md"),
         include_str!("../../../../docs/security.md"),
+        include_str!("../../../../docs/troubleshooting.md"),
     ];
     for line in guides.concat().replace("\\\n", "").lines().filter(|line| line.starts_with("    shunt ")) {
-        let words = shlex::split(line.split(['>', '#']).next().unwrap()).unwrap();
+        let words = shlex::split(line.split(['>', '#', '|']).next().unwrap()).unwrap();
         assert!(Arguments::try_parse_from(words).is_ok(), "{line}");
     }
 }

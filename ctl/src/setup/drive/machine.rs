@@ -19,6 +19,7 @@ pub struct Machine {
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Drive {
+    #[serde(rename = "pci")]
     pub address: String,
     pub serial: Option<String>,
     pub model: Option<String>,

@@ -74,7 +74,7 @@ impl DriveCommand {
             Self::List { json } => (table(&machine.drives()), *json),
             Self::Attach { drives, common } => {
                 let lines = match drives.is_empty() {
-                    true => attach_configured(&machine, &RunningKernel, common.file.path())?,
+                    true => attach_configured(&machine, &RunningKernel, common.file.required()?)?,
                     false => moves::attach(&machine, &RunningKernel, drives)?,
                 };
                 (lines, common.json)
@@ -167,7 +167,7 @@ fn table(drives: &[Drive]) -> Vec<String> {
         .map(|cell| cell.unwrap_or_else(|| "-".into()))
     };
     text::table(
-        ["ADDRESS", "SERIAL", "MODEL", "SIZE", "DRIVER", "GROUP", "DISKS", "IN USE"],
+        ["PCI address", "Serial", "Model", "Size", "Driver", "IOMMU group", "Disks", "In use"],
         drives.iter().map(row),
     )
 }

@@ -22,14 +22,14 @@ pub fn replace(
     new: Option<&str>,
     common: &Common,
 ) -> Result<()> {
-    let settings = Settings::load(Some(common.file.path()))?;
+    let settings = Settings::load(Some(common.file.required()?))?;
     let served = match control::call::<Snapshot>(&settings.control_socket, Request::Stats) {
         Err(error) if error.is::<NotRunning>() => Vec::new(),
         answer => answer?.drives,
     };
     let (subsystem, nsid, drive) = choose(machine, &settings.target, &served, old, new)?;
     moves::attach(machine, kernel, &[drive.to_string()])?;
-    change::run(&Replacement::change(common.file.path(), common.json, subsystem, nsid, drive))
+    change::run(&Replacement::change(common.file.required()?, common.json, subsystem, nsid, drive))
 }
 
 /// The namespace that `old` means, and what its entry is to call the new drive.

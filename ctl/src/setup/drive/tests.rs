@@ -310,4 +310,7 @@ fn init_takes_the_fastest_nic_and_the_idle_drives_by_serial() {
 
     assert!(init.run(fake.root.path()).err().unwrap().to_string().contains("exists"));
     assert_eq!(fs::read_to_string(&file).unwrap(), text);
+
+    fs::remove_file(&file).and_then(|()| fs::remove_dir_all(fake.at("sys/class/net"))).unwrap();
+    assert!(init.run(fake.root.path()).unwrap().warnings[0].contains("no NIC is free"));
 }

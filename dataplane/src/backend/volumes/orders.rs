@@ -19,6 +19,7 @@ pub enum Order {
         size: u64,
         erase: bool,
     },
+    #[serde(rename = "resize")]
     Grow {
         name: String,
         size: u64,
