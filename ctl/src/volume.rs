@@ -1,7 +1,5 @@
 //! `shunt volume`: through the running target, or else on the drive itself.
 
-use std::path::Path;
-
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::{Args, Subcommand};
 use serde_json::json;
@@ -9,9 +7,10 @@ use shunt_dataplane::config::{BackendConfig, Drive, Nqn};
 use shunt_dataplane::volumes::{self, Listing, Order};
 
 use crate::change::{self, Change, Size, size};
-use crate::config::{Settings, defaults};
+use crate::config::Settings;
 use crate::control::{self, NotRunning, Request};
-use crate::{File, output, text};
+use crate::flags::Common;
+use crate::{output, text};
 
 #[derive(Subcommand)]
 pub enum VolumeCommand {
@@ -26,8 +25,8 @@ pub enum VolumeCommand {
         #[arg(long)]
         erase: bool,
     },
-    /// Make a volume larger, and its namespace if it has one
-    Grow {
+    /// Grow a volume, and its namespace if it has one
+    Resize {
         #[command(flatten)]
         volume: Named,
         /// The new size, such as 200GiB
@@ -38,7 +37,7 @@ pub enum VolumeCommand {
     Delete(Named),
     /// Show the volumes and the free space of drives
     List {
-        /// PCI addresses or serial numbers [default: those of the file's volumes]
+        /// A serial number or a PCI address [default: those of the file's volumes]
         #[arg(value_name = "DRIVE")]
         drives: Vec<String>,
         #[command(flatten)]
@@ -48,21 +47,13 @@ pub enum VolumeCommand {
 
 #[derive(Args)]
 pub struct Named {
-    /// The drive's PCI address or serial number
+    /// The drive's serial number or PCI address
     drive: String,
+    /// The volume's name
     #[arg(value_parser = |name: &str| volumes::check_name(name).map(|()| name.to_owned()))]
     name: String,
     #[command(flatten)]
     common: Common,
-}
-
-#[derive(Args)]
-pub struct Common {
-    #[command(flatten)]
-    file: File,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
 }
 
 /// The file, and the target that serves it.
@@ -70,7 +61,7 @@ struct Site(Settings);
 
 impl Site {
     fn load(common: &Common) -> Result<Self> {
-        Ok(Self(Settings::load(common.file.config.as_deref())?))
+        Ok(Self(Settings::load(common.file.if_any())?))
     }
 
     fn order(&self, drive: &str, order: Order) -> Result<Listing> {
@@ -168,17 +159,11 @@ pub fn run(command: &VolumeCommand) -> Result<()> {
                 site.order(drive, Order::Create { name: name.clone(), size: size.bytes, erase: *erase })?;
             site.report(listing, volume, &format!("holds {} bytes", size.bytes))
         }
-        VolumeCommand::Grow { volume: volume @ Named { drive, name, common }, size } => {
+        VolumeCommand::Resize { volume: volume @ Named { drive, name, common }, size } => {
             let site = Site::load(common)?;
             let mut listing = site.order(drive, Order::List)?;
             if let Some((nqn, nsid)) = site.namespace_of(&listing, name) {
-                let file: Option<&Path> = common.file.config.as_deref().or(defaults::file());
-                change::run(&Change::quiet_resize(
-                    file.expect("it has entries"),
-                    nqn.clone(),
-                    nsid,
-                    size.clone(),
-                ))?;
+                change::run(&Change::quiet_resize(common.file.required()?, nqn.clone(), nsid, size.clone()))?;
                 listing = site.order(drive, Order::List)?;
             }
             if listing.volumes.iter().all(|own| (&own.name, own.size_bytes) != (name, size.bytes)) {

@@ -1,14 +1,14 @@
 //! The command lines that change a configuration.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand, value_parser};
 use shunt_dataplane::config::{AnaState, DEFAULT_ANA_GROUP, Drive, MAX_ANA_GROUP, Nqn, PciAddress};
 use uuid::Uuid;
 
-use crate::File;
 use crate::config::{MAX_NSID, parse_size};
+use crate::flags::Common;
 
 #[derive(Subcommand)]
 pub enum Change {
@@ -20,7 +20,7 @@ pub enum Change {
     /// Add or remove a port, or choose the subsystems that it serves
     #[command(subcommand)]
     Port(PortChange),
-    /// Add, remove or grow a namespace, in the file and on a running target
+    /// Add, remove or resize a namespace, in the file and on a running target
     #[command(subcommand)]
     Namespace(NamespaceChange),
     /// Allow or revoke a host, in the file and on a running target
@@ -47,18 +47,16 @@ pub struct Replacement {
 }
 
 impl Replacement {
-    pub fn change(file: &std::path::Path, json: bool, subsystem: Nqn, nsid: u32, drive: Drive) -> Change {
-        let manner =
-            Manner { file: File { config: Some(file.into()) }, json, dry_run: false, is_quiet: false };
+    pub fn change(file: &Path, json: bool, subsystem: Nqn, nsid: u32, drive: Drive) -> Change {
+        let manner = Manner { common: Common::new(file, json), dry_run: false, is_quiet: false };
         Change::Replace(Self { subject: Subject { manner, subsystem }, nsid, drive })
     }
 }
 
 impl Change {
     /// For a command that has its own report.
-    pub fn quiet_resize(file: &std::path::Path, subsystem: Nqn, nsid: u32, size: Size) -> Self {
-        let manner =
-            Manner { file: File { config: Some(file.into()) }, json: false, dry_run: false, is_quiet: true };
+    pub fn quiet_resize(file: &Path, subsystem: Nqn, nsid: u32, size: Size) -> Self {
+        let manner = Manner { common: Common::new(file, false), dry_run: false, is_quiet: true };
         Self::Namespace(NamespaceChange::Resize { subject: Subject { manner, subsystem }, nsid, size })
     }
 }
@@ -107,10 +105,11 @@ pub enum NamespaceChange {
         #[command(flatten)]
         entry: Box<NewNamespace>,
     },
-    /// Remove a namespace; a file or drive keeps its data, and ram loses it
+    /// Remove a namespace; a drive, volume, file or pool keeps its data, and ram loses it
     Remove {
         #[command(flatten)]
         subject: Subject,
+        /// The namespace id
         #[arg(value_parser = nsid())]
         nsid: u32,
     },
@@ -118,9 +117,10 @@ pub enum NamespaceChange {
     Resize {
         #[command(flatten)]
         subject: Subject,
+        /// The namespace id
         #[arg(value_parser = nsid())]
         nsid: u32,
-        /// Such as 2GiB
+        /// The new size, such as 2GiB
         #[arg(value_parser = size)]
         size: Size,
     },
@@ -156,13 +156,10 @@ pub struct Manner {
     #[arg(skip)]
     pub is_quiet: bool,
     #[command(flatten)]
-    pub file: File,
+    pub common: Common,
     /// List what would change, and change nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Print JSON
-    #[arg(long)]
-    pub json: bool,
 }
 
 #[derive(Args)]
@@ -194,23 +191,26 @@ pub struct NewPort {
     /// AF_XDP and shunt's own TCP, ordinary sockets, or RDMA
     #[arg(long, ignore_case = true, value_parser = ["xdp", "kernel", "rdma"])]
     pub transport: String,
-    /// For xdp, with its prefix, or dhcp
+    /// For xdp, shunt's own with its prefix, or dhcp; otherwise one of this machine's
     #[arg(long)]
     pub address: String,
     /// For xdp, the NIC's name or MAC address
     #[arg(long)]
     pub interface: Option<String>,
+    /// For xdp, the NIC that takes over; ports on one interface name the same
+    #[arg(long, value_name = "INTERFACE")]
+    pub backup_interface: Option<String>,
     /// For xdp, the router
     #[arg(long)]
     pub gateway: Option<String>,
     /// For xdp, the 802.1Q id
     #[arg(long)]
     pub vlan: Option<u16>,
-    /// The TCP port for I/O [default: 4420]
-    #[arg(long)]
+    /// The port number for I/O [default: 4420]
+    #[arg(long, value_name = "NUMBER")]
     pub port: Option<u16>,
-    /// The TCP port for discovery [default: 8009]
-    #[arg(long)]
+    /// The port number for discovery [default: 8009]
+    #[arg(long, value_name = "NUMBER")]
     pub discovery_port: Option<u16>,
     /// Take only TLS
     #[arg(long)]

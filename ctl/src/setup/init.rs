@@ -6,14 +6,15 @@ use anyhow::{Context, Result};
 use clap::Args;
 use serde_json::json;
 use shunt_dataplane::config::Nqn;
+use uuid::Uuid;
 
+use super::Report;
 use super::drive::{Drive, Machine};
 use super::nics::{self, Nic};
 use super::writing::{self, Entry, PUBLIC, comment};
-use super::{Common, Report};
 use crate::appliance;
-use crate::change::random_uuid;
 use crate::config::{Management, Settings, parse_interface};
+use crate::flags::Common;
 
 const MAX_SERIAL_LEN: usize = 20;
 
@@ -33,9 +34,9 @@ pub struct Choices {
     /// An address for shunt alone, such as 192.0.2.10/24
     #[arg(long, default_value = "dhcp")]
     pub address: String,
-    /// The subsystem's name [default: a new one]
+    /// The subsystem's NQN [default: a new one]
     #[arg(long, value_name = "SUBNQN")]
-    pub nqn: Option<Nqn>,
+    pub subsystem: Option<Nqn>,
     /// A host that may connect; may be repeated
     #[arg(long = "host", value_name = "HOSTNQN")]
     pub hosts: Vec<Nqn>,
@@ -56,20 +57,21 @@ pub struct Draft {
 
 impl Init {
     pub(super) fn run(&self, root: &Path) -> Result<Report> {
-        let file = self.common.file();
+        let file = self.common.file.path();
         let Draft { text, settings, nqn, verdicts, nics, drives } = self.choices.draft(root, file)?;
         writing::create(file, &text, PUBLIC)?;
         let mut lines: Vec<_> = nics.iter().map(Nic::summary).chain(verdicts).collect();
-        lines.extend(settings.warnings.iter().map(|warning| format!("warning: {warning}")));
         lines.push(format!("wrote {}, with the subsystem {nqn}", file.display()));
         lines.push(match appliance::management(root) {
             Some(_) => "read it, and then run `systemctl restart shunt`".into(),
             None => "read it, and then run `shunt drive attach`, `shunt check` and `shunt serve`".into(),
         });
-        let json = json!({
-            "file": file.to_string_lossy(), "nqn": nqn, "nics": nics, "drives": drives, "warnings": settings.warnings
-        });
-        Ok(Report { lines, json })
+        let json = json!({"file": file.to_string_lossy(), "subsystem": nqn, "nics": nics, "drives": drives});
+        let mut warnings = settings.warnings;
+        if settings.target.ports.iter().all(|port| port.xdp().is_none()) {
+            warnings.push("no NIC is free for AF_XDP, so the port takes the kernel's sockets and one of its addresses: --interface names a NIC".into());
+        }
+        Ok(Report { lines, warnings, json })
     }
 }
 
@@ -77,9 +79,9 @@ impl Choices {
     pub fn draft(&self, root: &Path, file: &Path) -> Result<Draft> {
         let (machine, management) = (Machine::under(root), appliance::management(root));
         let (nics, drives) = (nics::find(root), machine.drives());
-        let nqn = match &self.nqn {
+        let nqn = match &self.subsystem {
             Some(nqn) => nqn.to_string(),
-            None => format!("nqn.2014-08.org.nvmexpress:uuid:{}", random_uuid()?),
+            None => format!("nqn.2014-08.org.nvmexpress:uuid:{}", Uuid::new_v4()),
         };
         let mut text =
             comment("shunt's configuration. `shunt check` validates it, and `shunt apply` takes up edits.");
@@ -96,7 +98,7 @@ impl Choices {
         }
         let mut verdicts = Vec::new();
         for (nsid, drive) in (1..).zip(&drives) {
-            let (entry, obstacle) = (namespace(nsid, drive, &drives)?, machine.sign_of_owner(drive));
+            let (entry, obstacle) = (namespace(nsid, drive, &drives), machine.sign_of_owner(drive));
             let verdict =
                 obstacle.as_ref().map_or("to be served".into(), |why| format!("left out, as {why}"));
             let line = format!("{}: {verdict}", drive.summary());
@@ -164,16 +166,16 @@ impl Choices {
     }
 }
 
-fn namespace(nsid: i64, drive: &Drive, all: &[Drive]) -> Result<Entry> {
+fn namespace(nsid: i64, drive: &Drive, all: &[Drive]) -> Entry {
     let names_it = |serial: &&String| {
         let fits = serial.len() <= MAX_SERIAL_LEN && serial.bytes().all(|b| (b' '..=b'~').contains(&b));
         fits && all.iter().filter(|other| other.serial == drive.serial).count() == 1
     };
-    let entry = Entry::new("subsystem.namespace").key("nsid", nsid).key("uuid", random_uuid()?.to_string());
+    let entry = Entry::new("subsystem.namespace").key("nsid", nsid).key("uuid", Uuid::new_v4().to_string());
     let entry = match drive.serial.as_ref().filter(names_it) {
         Some(serial) => entry.key("backend", "nvme").key("serial", serial),
         None => entry.key("backend", "nvme").key("pci", &drive.address),
     };
     let first = drive.nsids.first().filter(|_| drive.nsids.len() > 1);
-    Ok(entry.optional("drive_nsid", first.map(|&nsid| i64::from(nsid))))
+    entry.optional("drive_nsid", first.map(|&nsid| i64::from(nsid)))
 }

@@ -13,7 +13,7 @@ use super::Machine;
 use super::moves::{self, Kernel};
 use crate::config::Settings;
 use crate::setup::init::Init;
-use crate::setup::writing::attribute;
+use crate::sysfs::attribute;
 
 const A: &str = "0000:01:00.0";
 const B: &str = "0000:02:00.0";
@@ -310,4 +310,7 @@ fn init_takes_the_fastest_nic_and_the_idle_drives_by_serial() {
 
     assert!(init.run(fake.root.path()).err().unwrap().to_string().contains("exists"));
     assert_eq!(fs::read_to_string(&file).unwrap(), text);
+
+    fs::remove_file(&file).and_then(|()| fs::remove_dir_all(fake.at("sys/class/net"))).unwrap();
+    assert!(init.run(fake.root.path()).unwrap().warnings[0].contains("no NIC is free"));
 }

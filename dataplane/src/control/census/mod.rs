@@ -96,7 +96,11 @@ impl Census {
             .map(|list| BTreeMap::from_iter(list.iter().map(|(handle, namespace)| (*handle, namespace))));
         for (these, those, what) in [(&old, &new, "removed"), (&new, &old, "added")] {
             for (_, own) in these.iter().filter(|(handle, _)| !those.contains_key(handle)) {
-                self.events.record(now, false, format_args!("NSID {} of {} {what}", own.nsid, own.subsystem));
+                self.events.record(
+                    now,
+                    false,
+                    format_args!("namespace {} of {} {what}", own.nsid, own.subsystem),
+                );
             }
         }
         self.volumes.retain(|handle, _| new.contains_key(handle));

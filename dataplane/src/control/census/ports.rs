@@ -18,22 +18,20 @@ pub(crate) struct PortEntry {
 }
 
 impl Census {
-    /// A port that stays keeps its entry, which may have a leased address.
+    /// A port that stays keeps its statistics, which may have a leased address. Only its name can change.
     pub fn follow_ports(&mut self, now: Nanos, mut ports: Vec<PortEntry>) {
         for (these, those, what) in [(&self.ports, &ports, "removed"), (&ports, &self.ports, "added")] {
             for PortEntry { stats, .. } in
                 these.iter().filter(|own| those.iter().all(|it| it.number != own.number))
             {
-                self.events.record(
-                    now,
-                    false,
-                    format_args!("port {} of {} {what}", stats.port, stats.address),
-                );
+                let name =
+                    stats.name.clone().unwrap_or_else(|| format!("{} of {}", stats.port, stats.address));
+                self.events.record(now, false, format_args!("port {name} {what}"));
             }
         }
         for port in &mut ports {
             if let Some(old) = self.ports.iter().find(|old| old.number == port.number) {
-                port.clone_from(old);
+                port.stats = PortStats { name: port.stats.name.take(), ..old.stats.clone() };
             } else if let Some(state) = self.links.get(&port.lane) {
                 show_link(&mut port.stats, state);
             }
