@@ -46,6 +46,12 @@ struct Request<const PLACES: usize> {
     places: [u32; PLACES],
 }
 
+impl<const PLACES: usize> Request<PLACES> {
+    fn new(command: u32, spec: FlowSpec) -> Self {
+        Self { command, flow_type: 0, data: 0, spec, count: 0, places: [0; PLACES] }
+    }
+}
+
 /// More rules than any NIC's table holds.
 const MAX_LISTED: usize = 65_536;
 
@@ -100,39 +106,53 @@ impl Ntuple {
         (value[1] & ETH_FLAG_NTUPLE != 0 && table.list().is_ok_and(|it| it.size > 0)).then_some(table)
     }
 
-    fn ask<const PLACES: usize>(&self, command: u32, spec: FlowSpec) -> io::Result<Request<PLACES>> {
+    fn send<const PLACES: usize>(&self, request: &mut Request<PLACES>) -> io::Result<()> {
+        assert!(request.count as usize <= PLACES);
         let name = nix::net::if_::if_indextoname(self.index)?;
-        let mut request =
-            Request { command, flow_type: 0, data: 0, spec, count: PLACES as u32, places: [0; PLACES] };
         // SAFETY: our commands take a `struct ethtool_rxnfc`, and write at most `count` locations behind it.
-        unsafe { sys::ask_interface(&name.to_string_lossy(), libc::SIOCETHTOOL, (&raw mut request).cast())? };
-        Ok(request)
+        unsafe {
+            sys::ask_interface(&name.to_string_lossy(), libc::SIOCETHTOOL, (&raw mut *request).cast())?
+        };
+        Ok(())
     }
+
+    fn ask(&self, command: u32, spec: FlowSpec) -> io::Result<FlowSpec> {
+        let mut request = Request::<0>::new(command, spec);
+        self.send(&mut request).map(|()| request.spec)
+    }
+}
+
+/// Asks for exactly as many rules as there are: mlx5 fails a request for more.
+fn list(send: impl Fn(&mut Request<MAX_LISTED>) -> io::Result<()>) -> io::Result<Listing> {
+    let mut request = Request::new(ETHTOOL_GRXCLSRLCNT, FlowSpec::at(0));
+    send(&mut request)?;
+    let counted = request.data as u32;
+    (request.command, request.count) = (ETHTOOL_GRXCLSRLALL, request.count.min(MAX_LISTED as u32));
+    send(&mut request)?;
+    Ok(Listing {
+        // Drivers give the size with one answer or the other.
+        size: (request.data as u32 & !RX_CLS_LOC_SPECIAL).max(counted & !RX_CLS_LOC_SPECIAL),
+        taken: request.places.iter().take(request.count as usize).copied().collect(),
+        chooses: counted & RX_CLS_LOC_SPECIAL != 0,
+    })
 }
 
 impl RuleTable for Ntuple {
     fn list(&mut self) -> io::Result<Listing> {
-        let counted = self.ask::<0>(ETHTOOL_GRXCLSRLCNT, FlowSpec::at(0))?;
-        let all = self.ask::<MAX_LISTED>(ETHTOOL_GRXCLSRLALL, FlowSpec::at(0))?;
-        Ok(Listing {
-            // Drivers give the size with one answer or the other.
-            size: (all.data as u32 & !RX_CLS_LOC_SPECIAL).max(counted.data as u32 & !RX_CLS_LOC_SPECIAL),
-            taken: all.places.iter().take(all.count as usize).copied().collect(),
-            chooses: counted.data as u32 & RX_CLS_LOC_SPECIAL != 0,
-        })
+        list(|request| self.send(request))
     }
 
     fn get(&mut self, place: u32) -> Option<Rule> {
-        self.ask::<0>(ETHTOOL_GRXCLSRULE, FlowSpec::at(place)).ok()?.spec.rule()
+        self.ask(ETHTOOL_GRXCLSRULE, FlowSpec::at(place)).ok()?.rule()
     }
 
     fn insert(&mut self, place: Option<u32>, rule: Rule) -> io::Result<u32> {
         let spec = FlowSpec::of(rule, place.unwrap_or(RX_CLS_LOC_ANY));
-        Ok(self.ask::<0>(ETHTOOL_SRXCLSRLINS, spec)?.spec.location)
+        Ok(self.ask(ETHTOOL_SRXCLSRLINS, spec)?.location)
     }
 
     fn remove(&mut self, place: u32) -> io::Result<()> {
-        self.ask::<0>(ETHTOOL_SRXCLSRLDEL, FlowSpec::at(place)).map(drop)
+        self.ask(ETHTOOL_SRXCLSRLDEL, FlowSpec::at(place)).map(drop)
     }
 }
 
@@ -193,6 +213,24 @@ mod tests {
         let mut compiler = compiler.unwrap();
         compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
         assert!(compiler.wait().unwrap().success());
+    }
+
+    #[test]
+    fn a_driver_that_lists_no_fewer_rules_than_it_is_asked_for_is_read() {
+        for places in [&[][..], &[3, 1023]] {
+            let listing = list(|request| {
+                if request.command == ETHTOOL_GRXCLSRLCNT {
+                    request.count = places.len() as u32;
+                    return Ok(());
+                }
+                let asked = places.get(..request.count as usize).ok_or(io::ErrorKind::InvalidInput)?;
+                request.places[..asked.len()].copy_from_slice(asked);
+                request.data = 1024;
+                Ok(())
+            });
+            let Listing { size, taken, chooses } = listing.unwrap();
+            assert_eq!((size, Vec::from_iter(taken), chooses), (1024, places.to_vec(), false));
+        }
     }
 
     #[test]
