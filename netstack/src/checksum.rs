@@ -73,7 +73,7 @@ pub fn of(bytes: &[u8]) -> Sum {
 
 /// For a few bytes whose count the compiler knows.
 #[inline(always)]
-pub fn of_few(bytes: &[u8]) -> Sum {
+pub(crate) fn of_few(bytes: &[u8]) -> Sum {
     Sum::fold(scalar(bytes))
 }
 

@@ -8,6 +8,7 @@ mod route;
 
 use std::fmt;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use smoltcp::wire::IpCidr;
 
@@ -18,6 +19,8 @@ pub(crate) use resolution::Resolution;
 pub(crate) use route::{MAX_ROUTE_HEADER, Route};
 
 pub type Mac = [u8; 6];
+
+pub const VLANS: RangeInclusive<u16> = 1..=4094;
 
 /// One of our addresses, and the network that it is on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -18,6 +18,9 @@ pub const RECEIVE_OFFSET: usize = 256 + 64 + 2;
 /// The most packets that one [`Link::receive`] yields.
 pub const RECEIVE_BATCH: usize = 64;
 
+/// A packet of the largest MTU comes in this many frames.
+pub(crate) const MAX_RECEIVED_PARTS: usize = 3;
+
 /// The length of a [`checksum_request`].
 pub(crate) const REQUEST_LEN: usize = 16;
 

@@ -158,7 +158,7 @@ impl Pool {
 
     /// Whether `buf` lies in this pool's region, so that a link on that region can send it.
     #[inline]
-    pub fn shares_region_with(&self, buf: &Buf) -> bool {
+    pub(crate) fn shares_region_with(&self, buf: &Buf) -> bool {
         self.region().frames.as_ptr_range().contains(&ptr::from_ref(buf.frame()))
     }
 
@@ -195,7 +195,7 @@ impl Pool {
 
     /// A borrowed frame that this core has finished with, to be sent to [`Loan::home`].
     #[inline]
-    pub fn next_to_return(&self) -> Option<Loan> {
+    pub(crate) fn next_to_return(&self) -> Option<Loan> {
         pop(&self.shelf().to_return).map(|frame| self.loan(frame, 0, 0))
     }
 }

@@ -1,12 +1,11 @@
 //! What a stack's configuration must be like, so that no packet finds the mistake later.
 
 use super::{Listener, MAX_CORES, StackConfig};
-use crate::ip::Address;
+use crate::ip::{Address, VLANS};
 
 /// Every packet's destination is looked for among them, one by one.
 const MAX_ADDRESSES: usize = 1024;
 const MAX_DSCP: u8 = 63;
-const MAX_VLAN: u16 = 4094;
 
 impl StackConfig {
     pub(super) fn check(&self, cores: usize) -> Result<(), String> {
@@ -56,8 +55,8 @@ fn check_address(address: &Address, earlier: &[Address]) -> Result<(), String> {
         gateway.filter(|&to| to.is_ipv6() != ip.is_ipv6() || !address.may_answer(to))
     {
         Err(format!("{gateway} cannot be the gateway of {ip}"))
-    } else if let Some(vlan) = vlan.filter(|vlan| !(1..=MAX_VLAN).contains(vlan)) {
-        Err(format!("{ip} is on VLAN {vlan}, but VLANs are numbered from 1 to {MAX_VLAN}"))
+    } else if let Some(vlan) = vlan.filter(|vlan| !VLANS.contains(vlan)) {
+        Err(format!("{ip} is on VLAN {vlan}, but VLANs are numbered from 1 to {}", VLANS.end()))
     } else if earlier.iter().any(|other| (other.ip, other.vlan) == (ip, vlan)) {
         Err(format!("{ip} is listed twice"))
     } else {

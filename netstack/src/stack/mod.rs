@@ -32,15 +32,12 @@ use self::mesh::Mesh;
 use self::table::Table;
 use self::wheel::Wheel;
 use crate::ip::{Address, Neighbours};
-use crate::link::{Link, Part, RECEIVE_BATCH};
+use crate::link::{Link, MAX_RECEIVED_PARTS, Part, RECEIVE_BATCH};
 use crate::tcp::{CongestionControl, REASSEMBLY_FRAMES, Reassembly, Secret};
 use crate::{
     Buf, ConnId, Counters, Entrance, Event, MAX_CONNECTIONS, Nanos, PathReading, Pool, RateLimit, ReadLayout,
     SendQueue, Transport,
 };
-
-/// A packet of the largest MTU comes in this many frames.
-const MAX_RECEIVED_PARTS: usize = 3;
 
 /// How a connection's packets behave in the network.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -2,16 +2,15 @@
 
 use std::io::Read;
 use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
-use nix::ifaddrs::getifaddrs;
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::socket::{bind, setsockopt, sockopt};
 use shunt_netstack::FRAME_SIZE;
 use shunt_netstack::link::xdp::{NicId, XdpInterface, XdpLink, XdpOptions};
 use shunt_netstack::link::{Link, Part, RECEIVE_BATCH, RECEIVE_OFFSET};
-use socket2::{Domain, Protocol, Socket, Type};
+use socket2::Socket;
+
+use crate::access_port::packet_socket;
 
 use crate::support::{FAR_MAC, NEAR, NEAR_MAC};
 
@@ -94,12 +93,7 @@ pub struct Tap(Socket);
 
 impl Tap {
     pub fn new(name: &str) -> Self {
-        let all = Protocol::from(i32::from((libc::ETH_P_ALL as u16).to_be()));
-        let socket = Socket::new(Domain::PACKET, Type::from(libc::SOCK_RAW), Some(all)).unwrap();
-        let mut entries = getifaddrs().unwrap().filter(|entry| entry.interface_name == name);
-        let address = entries.find_map(|entry| entry.address?.as_link_addr().copied()).unwrap();
-        bind(socket.as_raw_fd(), &address).unwrap();
-        setsockopt(&socket, sockopt::RcvBufForce, &(32 << 20)).unwrap();
+        let socket = packet_socket(name);
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         Self(socket)
     }

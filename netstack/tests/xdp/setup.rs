@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::{env, fs, io, thread};
 
 use nix::sched::{CloneFlags, unshare};
-use shunt_netstack::link::xdp::{NicId, XdpInterface, XdpOptions, probe};
+use shunt_netstack::link::xdp::{NicId, Vlans, XdpInterface, XdpOptions, probe};
 
 use crate::rig::*;
 use crate::support::{FAR, NEAR, NEAR_MAC, Veth, run};
@@ -29,6 +29,21 @@ fn named(name: &str) -> XdpOptions {
     XdpOptions { interface: NicId::Name(name.into()), ..options(1) }
 }
 
+/// Not every kernel has each kind of device, so a made-up sysfs describes one with the near end's MAC address.
+fn with_sysfs<T: Send>(name: &str, kind: &str, queues: usize, work: impl FnOnce() -> T + Send) -> T {
+    let in_own_mounts = || {
+        unshare(CloneFlags::CLONE_NEWNS).unwrap();
+        run("mount --make-rprivate /");
+        run("mount -t tmpfs none /sys/class/net");
+        let folder = format!("/sys/class/net/{name}");
+        (0..queues).for_each(|queue| fs::create_dir_all(format!("{folder}/queues/rx-{queue}")).unwrap());
+        fs::write(format!("{folder}/address"), "02:00:00:00:00:01\n").unwrap();
+        fs::write(format!("{folder}/uevent"), format!("DEVTYPE={kind}\nINTERFACE={name}\n")).unwrap();
+        work()
+    };
+    thread::scope(|scope| scope.spawn(in_own_mounts).join().unwrap())
+}
+
 #[test]
 fn a_probe_finds_the_interface_by_name_or_mac_and_changes_nothing() {
     let Some(_veth) = Veth::new(9000, 2) else { return };
@@ -41,17 +56,49 @@ fn a_probe_finds_the_interface_by_name_or_mac_and_changes_nothing() {
     run("ip link add twin address 02:00:00:00:00:01 type veth peer name spare");
     refuses(&by_mac, "near and twin have the same MAC address");
 
-    // Not every kernel has VLAN devices, so a made-up sysfs says that the twin is one.
-    let beside_a_vlan = move || {
-        unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        run("mount --make-rprivate /");
-        run("mount -t tmpfs none /sys/class/net");
-        fs::create_dir("/sys/class/net/twin").unwrap();
-        fs::write("/sys/class/net/twin/address", "02:00:00:00:00:01\n").unwrap();
-        fs::write("/sys/class/net/twin/uevent", "DEVTYPE=vlan\nINTERFACE=twin\n").unwrap();
-        probe(&by_mac).unwrap().name
+    let found = with_sysfs("twin", "vlan", 1, || probe(&by_mac).unwrap());
+    assert_eq!(found.name, NEAR);
+}
+
+#[test]
+fn a_device_on_top_of_a_nic_is_refused() {
+    let Some(_veth) = Veth::new(1500, 1) else { return };
+    for (kind, remedy) in
+        [("bond", "`backup_interface`"), ("vlan", "set `vlan`"), ("bridge", "a bridge device")]
+    {
+        with_sysfs(NEAR, kind, 1, || refuses(&options(1), remedy));
+    }
+}
+
+#[test]
+fn queues_that_ethtool_is_not_told_of_count_too() {
+    let Some(_veth) = Veth::new(1500, 2) else { return };
+    let nic = with_sysfs(NEAR, "", 8, || probe(&options(1)).unwrap());
+    assert_eq!((nic.queues, nic.max_cores()), (8, 2));
+}
+
+#[test]
+fn a_refusal_of_xdp_names_what_some_drivers_need() {
+    let Some(_veth) = Veth::new(2000, 4) else { return };
+    // veth wants a receive queue for each send queue of its peer.
+    run(&format!("ethtool -L {NEAR} rx 3"));
+    let (interface, _links) = open(1);
+    let reason = interface.reason().unwrap();
+    assert!(reason.contains("need MTU 1500") && reason.contains("only 2 of its queues"), "{reason}");
+}
+
+#[test]
+fn both_kinds_of_tag_are_left_on_while_vlans_are_admitted() {
+    let Some(_veth) = Veth::new(1500, 1) else { return };
+    run(&format!("ethtool -K {NEAR} rxvlan on rx-vlan-stag-hw-parse on"));
+    let strips = || {
+        let features = run(&format!("ethtool -k {NEAR}"));
+        ["rx-vlan-offload: on", "rx-vlan-stag-hw-parse: on"].map(|line| features.contains(line))
     };
-    assert_eq!(thread::spawn(beside_a_vlan).join().unwrap(), NEAR);
+    let vlans = Vlans::admit(&probe(&options(1)).unwrap(), &[300]).unwrap();
+    assert_eq!(strips(), [false; 2]);
+    drop(vlans);
+    assert_eq!(strips(), [true; 2]);
 }
 
 #[test]
@@ -135,7 +182,12 @@ fn the_missing_privileges_are_named_and_are_enough() {
         Ok("-all") => {
             return refuses(&options(1), "needs CAP_NET_ADMIN, CAP_NET_RAW, CAP_BPF, CAP_IPC_LOCK: run");
         }
-        Ok(_) => return drop(open(1)),
+        // Each MTU has a program of its own.
+        Ok(_) => {
+            drop(open(1));
+            run(&format!("ip link set {NEAR} mtu 9000"));
+            return drop(open(1));
+        }
         Err(_) => {}
     }
     let Some(_veth) = Veth::new(1500, 1) else { return };

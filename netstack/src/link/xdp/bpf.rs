@@ -9,9 +9,6 @@ use std::{io, ptr};
 use libbpf_sys as libbpf;
 use libc::c_int;
 
-/// `NETDEV_XDP_ACT_XSK_ZEROCOPY`.
-const FEATURE_ZERO_COPY: u64 = 1 << 3;
-
 fn result(code: c_int) -> io::Result<c_int> {
     if code < 0 { Err(io::Error::from_raw_os_error(-code)) } else { Ok(code) }
 }
@@ -100,29 +97,27 @@ impl Drop for Attachment {
 }
 
 /// An interface's XDP, as its driver tells it.
-pub(super) struct Driver {
-    /// The id of the program that is attached.
-    pub(super) program: Option<u32>,
-    /// False only where it is known: kernels before 6.3 do not say.
-    pub(super) may_zero_copy: bool,
-    pub(super) names_features: bool,
-    /// The most frames to a packet in zero-copy mode.
-    pub(super) zero_copy_parts: usize,
+pub(super) fn query(interface: u32) -> io::Result<libbpf::bpf_xdp_query_opts> {
+    let sz = size_of::<libbpf::bpf_xdp_query_opts>() as _;
+    let mut answer = libbpf::bpf_xdp_query_opts { sz, ..Default::default() };
+    // SAFETY: libbpf writes at most `sz` bytes.
+    result(unsafe { libbpf::bpf_xdp_query(interface as c_int, 0, &raw mut answer) })?;
+    Ok(answer)
 }
 
-impl Driver {
-    pub(super) fn query(interface: u32) -> io::Result<Self> {
-        let sz = size_of::<libbpf::bpf_xdp_query_opts>() as _;
-        let mut answer = libbpf::bpf_xdp_query_opts { sz, ..Default::default() };
-        // SAFETY: libbpf writes at most `sz` bytes.
-        result(unsafe { libbpf::bpf_xdp_query(interface as c_int, 0, &raw mut answer) })?;
-        Ok(Self {
-            program: [answer.drv_prog_id, answer.skb_prog_id, answer.hw_prog_id]
-                .into_iter()
-                .find(|&id| id != 0),
-            may_zero_copy: answer.feature_flags == 0 || answer.feature_flags & FEATURE_ZERO_COPY != 0,
-            names_features: answer.feature_flags != 0,
-            zero_copy_parts: answer.xdp_zc_max_segs.max(1) as usize,
-        })
-    }
+/// A program's verdict on a packet whose first part has `head` bytes. Older kernels refuse to split one.
+#[cfg(test)]
+pub(super) fn verdict(program: BorrowedFd<'_>, packet: &[u8], head: u32) -> io::Result<u32> {
+    let context = libbpf::xdp_md { data_end: head, ..Default::default() };
+    let mut run = libbpf::bpf_test_run_opts {
+        sz: size_of::<libbpf::bpf_test_run_opts>() as _,
+        data_in: packet.as_ptr().cast(),
+        data_size_in: packet.len() as u32,
+        ctx_in: (&raw const context).cast(),
+        ctx_size_in: size_of_val(&context) as u32,
+        ..Default::default()
+    };
+    // SAFETY: the kernel reads the packet and the context, whose sizes these are.
+    result(unsafe { libbpf::bpf_prog_test_run_opts(program.as_raw_fd(), &raw mut run) })?;
+    Ok(run.retval)
 }

@@ -3,8 +3,8 @@
 use std::io;
 use std::net::IpAddr;
 
-use super::filter::{MAX_ADDRESSES, VLANS};
-use super::{NicId, ONE_FRAME_MTU};
+use super::filter::MAX_ADDRESSES;
+use super::{NicId, ONE_FRAME_MTU, VLANS};
 
 #[derive(Debug, thiserror::Error)]
 pub enum XdpError {
@@ -18,6 +18,10 @@ pub enum XdpError {
     Ambiguous(Vec<String>),
     #[error("{0} is not an Ethernet interface: choose another, or use the kernel transport")]
     NotEthernet(String),
+    #[error(
+        "{name} is a {kind} device, and AF_XDP needs the NIC under it: {remedy}, or use the kernel transport"
+    )]
+    Stacked { name: String, kind: String, remedy: &'static str },
     #[error("{0} is down: run `ip link set {0} up`")]
     Down(String),
     #[error("{0} cannot be its own backup: name another interface")]

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex};
 
@@ -12,11 +11,10 @@ use socket2::{Domain, Socket, Type};
 
 use super::bpf::{self, Attachment, Map};
 use super::program::{self, KEY_SIZE};
-use super::{Nic, ONE_FRAME_MTU, XdpError, sys};
+use super::{Nic, VLANS, XdpError, sys};
 
 /// The most addresses on one interface.
 pub(super) const MAX_ADDRESSES: usize = 256;
-pub const VLANS: RangeInclusive<u16> = 1..=4094;
 
 pub(super) struct Filter {
     program: OwnedFd,
@@ -37,11 +35,12 @@ struct Table {
 
 impl Filter {
     pub(super) fn load(nic: &Nic) -> Result<Self, XdpError> {
-        let jumbo = nic.mtu > ONE_FRAME_MTU;
+        let jumbo = nic.is_jumbo();
         let load = || {
             let addresses = Map::new(BPF_MAP_TYPE_HASH, c"shunt_addresses", MAX_ADDRESSES)?;
             let sockets = Map::new(BPF_MAP_TYPE_XSKMAP, c"shunt_sockets", nic.max_queues())?;
-            let program = bpf::load_xdp(&program::assemble(addresses.as_fd(), sockets.as_fd()), jumbo)?;
+            let program =
+                bpf::load_xdp(&program::assemble(addresses.as_fd(), sockets.as_fd(), jumbo), jumbo)?;
             let table = Table { nic: nic.clone(), map: addresses, taken: HashMap::new() };
             io::Result::Ok(Self { program, addresses: Addresses(Arc::new(Mutex::new(table))), sockets })
         };

@@ -6,11 +6,13 @@
 mod assembler;
 mod bpf;
 mod carrier;
+mod driver;
 mod error;
 mod features;
 mod filter;
 mod interface;
 mod link;
+mod netlink;
 mod nic;
 mod ntuple;
 mod numa;
@@ -21,6 +23,7 @@ mod prospects;
 mod receiver;
 mod ring;
 mod sender;
+mod setup;
 mod socket;
 mod sys;
 mod virtio;
@@ -31,7 +34,7 @@ use std::fmt;
 
 pub use carrier::{Carrier, CarrierWatch};
 pub use error::XdpError;
-pub use filter::{Addresses, VLANS};
+pub use filter::Addresses;
 pub use interface::{XdpInterface, XdpOptions, probe};
 pub use link::{XdpLink, XdpSeed};
 pub use nic::{Nic, NicId};
@@ -39,6 +42,8 @@ pub use ntuple::Ntuple;
 pub use prospects::Prospects;
 pub use vlan::Vlans;
 pub use wire::{Wire, kernel_interface_with};
+
+pub use crate::ip::VLANS;
 
 /// The largest MTU at which drivers keep a packet in one buffer. Most go a little higher, but none says how far.
 const ONE_FRAME_MTU: usize = 3000;

@@ -83,6 +83,24 @@ impl Nic {
         self.mtu > ONE_FRAME_MTU
     }
 
+    /// `carrier`, as it is now.
+    pub(super) fn has_carrier(&self) -> bool {
+        Self::find(&NicId::Name(self.name.clone())).is_ok_and(|nic| nic.carrier)
+    }
+
+    /// A bond passes its program on to its NICs, whose packets the kernel gives to no socket on the bond. Other
+    /// devices on top of a NIC see its segments only once the kernel has merged them into packets too long for us.
+    pub(super) fn check_not_stacked(&self) -> Result<(), XdpError> {
+        let Some(kind) = device_type(&self.name, self.mac) else { return Ok(()) };
+        let remedy = match kind.as_str() {
+            "bond" => "take its NICs out of it and name them as `interface` and `backup_interface`",
+            "bridge" => "name that as `interface`",
+            "vlan" => "name that as `interface` and set `vlan`",
+            _ => return Ok(()),
+        };
+        Err(XdpError::Stacked { name: self.name.clone(), kind, remedy })
+    }
+
     /// Connections keep their segment size when they move.
     pub(super) fn check_backup(&self, backup: &Self) -> Result<(), XdpError> {
         let (name, mtu) = (self.name.clone(), self.mtu);
@@ -102,8 +120,8 @@ impl Nic {
 
     pub(super) fn count_queues(&mut self) {
         self.channels = sys::channels(&self.name).ok();
-        let listed = || listed_queues(&self.name, self.mac);
-        self.queues = self.channels.map_or_else(listed, |it| (it.rx + it.combined) as usize).max(1);
+        let told = self.channels.map_or(0, |it| (it.rx + it.combined) as usize);
+        self.queues = told.max(listed_queues(&self.name, self.mac)).max(1);
     }
 
     /// The most receive queues that the device can come to have.
@@ -161,12 +179,17 @@ fn sysfs_folder(name: &str, mac: [u8; 6]) -> Option<PathBuf> {
     (address.trim() == NicId::Mac(mac).to_string()).then_some(folder)
 }
 
-fn is_vlan(name: &str, mac: Option<[u8; 6]>) -> bool {
-    let facts = mac.and_then(|mac| fs::read_to_string(sysfs_folder(name, mac)?.join("uevent")).ok());
-    facts.is_some_and(|facts| facts.lines().any(|line| line == "DEVTYPE=vlan"))
+/// Such as `vlan` or `bond`. A plain NIC has none.
+fn device_type(name: &str, mac: [u8; 6]) -> Option<String> {
+    let facts = fs::read_to_string(sysfs_folder(name, mac)?.join("uevent")).ok()?;
+    facts.lines().find_map(|line| line.strip_prefix("DEVTYPE=")).map(str::to_owned)
 }
 
-/// For drivers that do not tell ethtool.
+fn is_vlan(name: &str, mac: Option<[u8; 6]>) -> bool {
+    mac.and_then(|mac| device_type(name, mac)).is_some_and(|kind| kind == "vlan")
+}
+
+/// Some drivers tell ethtool of none, and ixgbe with DCB of only one traffic class's.
 fn listed_queues(name: &str, mac: [u8; 6]) -> usize {
     let Some(folder) = sysfs_folder(name, mac) else { return 1 };
     (0..).take_while(|queue| folder.join(format!("queues/rx-{queue}")).exists()).count()

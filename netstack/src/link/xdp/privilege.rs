@@ -4,9 +4,8 @@ use std::fs;
 
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit};
-use socket2::{Domain, Socket, Type};
 
-use super::XdpError;
+use super::{XdpError, socket};
 
 const CAP_NET_ADMIN: u32 = 12;
 const CAP_NET_RAW: u32 = 13;
@@ -30,7 +29,7 @@ pub(super) fn check(locked: usize) -> Result<(), XdpError> {
     if !missing.is_empty() {
         return Err(XdpError::Privilege(missing.join(", ")));
     }
-    match Socket::new(Domain::from(libc::AF_XDP), Type::from(libc::SOCK_RAW), None) {
+    match socket::open() {
         Ok(_) => Ok(()),
         Err(error) if error.raw_os_error() == Some(Errno::EAFNOSUPPORT as i32) => Err(XdpError::Unsupported),
         Err(error) => Err(XdpError::during("open an AF_XDP socket")(error)),

@@ -46,8 +46,7 @@ impl Queue {
         }
     }
 
-    /// Runs the driver, or wakes it.
-    fn kick(&self) {
+    fn run_driver(&self) {
         // This fails while the interface is down, and then nothing is there to receive.
         let _ = recv(self.receive.socket().as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);
     }
@@ -103,7 +102,7 @@ impl Receiver {
 
     /// A driver that has been reset may wait to be told of the frames in its fill ring.
     pub(super) fn wake_drivers(&self) {
-        self.queues.iter().chain(&self.standby).for_each(Queue::kick);
+        self.queues.iter().chain(&self.standby).for_each(|queue| queue.fill.wake_driver());
     }
 
     /// Broadcasts reach the standby too. Left there they would use up its frames, which in zero-copy mode the
@@ -138,7 +137,7 @@ impl Receiver {
         }
         // One system call at most, and only for want of work. The other queues still have their interrupts.
         if self.busy_poll && budget == RECEIVE_BATCH {
-            self.queues[index].kick();
+            self.queues[index].run_driver();
             self.drain(index, budget, parts);
         }
         self.refill();
@@ -203,7 +202,7 @@ impl Receiver {
         unsafe { queue.fill.publish(position) };
         queue.wanted -= count;
         if queue.fill.needs_wakeup() {
-            queue.kick();
+            queue.fill.wake_driver();
         }
     }
 

@@ -6,9 +6,10 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering, fence};
 
 use memmap2::{MmapOptions, MmapRaw};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 /// `N` entries, each an address in the UMEM or a descriptor. Positions count up, and wrap.
 pub(super) struct Ring<T, const N: usize> {
@@ -66,9 +67,18 @@ impl<T: Copy, const N: usize> Ring<T, N> {
         unsafe { self.entries.add(position as usize % N) }
     }
 
+    /// Whether the driver must be woken to see what was published.
     #[inline]
     pub(super) fn needs_wakeup(&self) -> bool {
+        // The driver sets its flag and then looks at the ring, so we must do the two in the other order.
+        fence(Ordering::SeqCst);
         self.counter(self.flags).load(Ordering::Relaxed) & libc::XDP_RING_NEED_WAKEUP != 0
+    }
+
+    /// Only a poll is sure to. Under busy polling a send or a receive runs the NAPI instance that the socket first
+    /// saw, and no more: in some drivers that does not send, and after a reset it may be gone.
+    pub(super) fn wake_driver(&self) {
+        let _ = poll(&mut [PollFd::new(self.socket(), PollFlags::POLLOUT)], PollTimeout::ZERO);
     }
 
     /// Takes up to `limit` of the entries that the kernel has produced, and returns their count.

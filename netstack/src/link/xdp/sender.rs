@@ -4,10 +4,8 @@
 
 use std::collections::VecDeque;
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{Ordering, fence};
 
 use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{MsgFlags, send};
 
 use super::socket::{SEND_RING, SendRings};
@@ -198,19 +196,15 @@ impl Sender {
     }
 
     fn wake_driver(&mut self, fresh: bool) {
-        // The driver sets its flag and then looks at the ring, so we must do the two in the other order.
-        fence(Ordering::SeqCst);
-        if !self.ring.has_unread() || !self.ring.send.needs_wakeup() {
+        if !self.ring.send.needs_wakeup() || !self.ring.has_unread() {
             return;
         }
         // Errors are those of a link that is down, and the next flush tries again.
         if fresh {
             let _ = self.ring.kick();
         }
-        // Under busy polling a kick runs only the driver's receive side, which in some drivers does not send.
-        // A poll always wakes the driver.
         if self.ring.has_unread() {
-            let _ = poll(&mut [PollFd::new(self.ring.send.socket(), PollFlags::POLLOUT)], PollTimeout::ZERO);
+            self.ring.send.wake_driver();
         }
     }
 

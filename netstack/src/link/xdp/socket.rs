@@ -12,7 +12,7 @@ use socket2::{Domain, Socket, Type};
 use super::offload::Checksums;
 use super::ring::Ring;
 use super::{Nic, XdpError, sys};
-use crate::link::{RECEIVE_BATCH, RECEIVE_OFFSET, REQUEST_LEN};
+use crate::link::{RECEIVE_BATCH, REQUEST_LEN};
 use crate::{FRAME_SIZE, Region};
 
 /// Entries in a fill ring and in a receive ring.
@@ -21,10 +21,12 @@ pub(super) const RECEIVE_RING: usize = 2048;
 pub(super) const SEND_RING: usize = 1024;
 /// The kernel frees a queue a little after its last socket has closed, which a restart has to wait for.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(2);
+/// It frees a NIC's queues one at a time, and i40e takes over 50 ms for each.
+const PATIENCE_PER_QUEUE: Duration = Duration::from_millis(100);
 const QUEUE_RETRY: Duration = Duration::from_millis(10);
 const HUGEPAGE_FRAMES: usize = (2 << 20) / FRAME_SIZE;
 /// What the kernel leaves before a received packet, beyond the headroom that we ask for.
-const XDP_HEADROOM: usize = 256;
+pub(super) const XDP_HEADROOM: usize = 256;
 
 pub(super) type FillRing = Ring<u64, RECEIVE_RING>;
 pub(super) type ReceiveRing = Ring<libc::xdp_desc, RECEIVE_RING>;
@@ -57,9 +59,20 @@ impl Memory {
         frames.div_ceil(HUGEPAGE_FRAMES).saturating_mul(HUGEPAGE_FRAMES * FRAME_SIZE)
     }
 
-    pub(super) fn new(frames: usize, iova: u64, checksums: Checksums) -> Result<Self, XdpError> {
+    /// Received packets will start `offset` bytes into their frames.
+    pub(super) fn new(
+        frames: usize,
+        iova: u64,
+        offset: usize,
+        checksums: Checksums,
+    ) -> Result<Self, XdpError> {
         let size = Self::size(frames);
-        let failed = |cause| XdpError::Memory { mebibytes: size >> 20, cause };
+        let failed = |cause: io::Error| match cause.raw_os_error() {
+            Some(libc::ENOBUFS) => XdpError::Privilege(
+                "CAP_IPC_LOCK, as this user's frames together are past `ulimit -l`".into(),
+            ),
+            _ => XdpError::Memory { mebibytes: size >> 20, cause },
+        };
         let region = Region::anonymous(size / FRAME_SIZE, iova).map_err(failed)?;
         let owner = open().map_err(XdpError::during("open an AF_XDP socket"))?;
         let register = |flags, tx_metadata_len| {
@@ -67,7 +80,7 @@ impl Memory {
                 addr: region.as_ptr().expose_provenance() as u64,
                 len: size as u64,
                 chunk_size: FRAME_SIZE as u32,
-                headroom: (RECEIVE_OFFSET - XDP_HEADROOM) as u32,
+                headroom: (offset - XDP_HEADROOM) as u32,
                 flags,
                 tx_metadata_len,
             };
@@ -87,8 +100,8 @@ impl Memory {
     pub(super) fn bind(&mut self, nic: &Nic, zero_copy: bool, spans_frames: bool) -> io::Result<Vec<Rings>> {
         let mode = if zero_copy { libc::XDP_ZEROCOPY } else { libc::XDP_COPY };
         let flags = mode | libc::XDP_USE_NEED_WAKEUP | if spans_frames { libc::XDP_USE_SG } else { 0 };
-        let give_up = Instant::now() + QUEUE_PATIENCE;
         let bind = |queue| {
+            let give_up = Instant::now() + QUEUE_PATIENCE + PATIENCE_PER_QUEUE * nic.queues as u32;
             let socket = if self.is_bound { open()? } else { Arc::clone(&self.owner) };
             let rings = Rings::new(&socket)?;
             let owner = self.is_bound.then(|| self.owner.as_fd());
@@ -106,6 +119,25 @@ impl Memory {
     }
 }
 
+/// Whether the kernel keeps a NIC from the end of each frame, or false if it cannot be asked. The same fix made it
+/// refuse a headroom that leaves no such room. An older one goes on, and finds that no memory was given.
+pub(super) fn kernel_reserves_tailroom() -> bool {
+    let refuses = |headroom: usize| {
+        let umem = libc::xdp_umem_reg {
+            addr: 0,
+            len: FRAME_SIZE as u64,
+            chunk_size: FRAME_SIZE as u32,
+            headroom: headroom as u32,
+            flags: 0,
+            tx_metadata_len: 0,
+        };
+        let answer =
+            open().and_then(|it| sys::set_option(it.as_fd(), libc::SOL_XDP, libc::XDP_UMEM_REG, &umem));
+        answer.is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+    };
+    refuses(FRAME_SIZE - XDP_HEADROOM - 1) && !refuses(0)
+}
+
 /// Returns whether the kernel took the metadata's length. `register` takes flags and that length.
 fn register_for_requests(mut register: impl FnMut(u32, u32) -> io::Result<()>) -> io::Result<bool> {
     let is_refusal = |error: &io::Error| error.raw_os_error() == Some(libc::EINVAL);
@@ -121,7 +153,7 @@ fn register_for_requests(mut register: impl FnMut(u32, u32) -> io::Result<()>) -
     }
 }
 
-fn open() -> io::Result<Arc<OwnedFd>> {
+pub(super) fn open() -> io::Result<Arc<OwnedFd>> {
     Ok(Arc::new(Socket::new(Domain::from(libc::AF_XDP), Type::from(libc::SOCK_RAW), None)?.into()))
 }
 
@@ -167,6 +199,12 @@ fn tune(socket: BorrowedFd<'_>, zero_copy: bool) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_kernel_that_reserves_tailroom_is_known() {
+        let is_old = sys::kernel_version() < [7, 1];
+        assert!(kernel_reserves_tailroom() || is_old || open().is_err());
+    }
 
     #[test]
     fn requests_are_made_only_of_a_kernel_that_took_their_length() {

@@ -33,6 +33,13 @@ pub(super) fn channels(name: &str) -> io::Result<Channels> {
     Ok(channels)
 }
 
+#[cfg(test)]
+pub(super) fn kernel_version() -> [u32; 2] {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let mut numbers = release.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse().unwrap());
+    [(); 2].map(|()| numbers.next().unwrap())
+}
+
 pub(super) fn mtu(name: &str) -> io::Result<usize> {
     // SAFETY: this request follows no pointer, and answers in that field.
     Ok(unsafe { ask_interface(name, libc::SIOCGIFMTU, ptr::null_mut())?.ifr_ifru.ifru_mtu } as usize)

@@ -1,23 +1,24 @@
 //! Makes a NIC deliver the frames of our VLANs with their tags, and undoes that.
 
-use std::io::{self, Read};
+use std::io;
 
-use socket2::{Domain, Socket, Type};
+use nix::sys::socket::SockProtocol;
 
 use super::features::Feature;
+use super::netlink::{self, attribute};
 use super::{Nic, XdpError};
 
 const STRIPPING: &str = "rx-vlan-hw-parse";
+const OUTER_STRIPPING: &str = "rx-vlan-stag-hw-parse";
 const FILTERING: &str = "rx-vlan-filter";
 const IFLA_VLAN_ID: u16 = 1;
-const NETLINK_HEADER: usize = 16;
 const LINK_HEADER: usize = 16;
 
 /// What was changed on one NIC. Dropping it changes that back.
 pub struct Vlans {
     nic: String,
-    /// If we turned it off.
-    stripping: Option<Feature>,
+    /// The kinds that we turned off.
+    stripping: Vec<Feature>,
     /// The VLAN devices that the NIC's filter needs, and whether each is ours to delete.
     devices: Vec<(String, bool)>,
 }
@@ -25,14 +26,17 @@ pub struct Vlans {
 impl Vlans {
     pub fn admit(nic: &Nic, ids: &[u16]) -> Result<Self, XdpError> {
         let name = &nic.name;
-        let mut vlans = Self { nic: name.clone(), stripping: None, devices: Vec::new() };
+        let mut vlans = Self { nic: name.clone(), stripping: Vec::new(), devices: Vec::new() };
         let find = |feature| {
             Feature::find_on(name, feature).map_err(XdpError::during(format!("list the offloads of {name}")))
         };
         if let Some(stripping) = find(STRIPPING)? {
+            let outer = find(OUTER_STRIPPING)?;
             let action = format!("make {name} leave VLAN tags on (`ethtool -K {name} rxvlan off`)");
             stripping.set(name, false).map_err(XdpError::during(action))?;
-            vlans.stripping = Some(stripping);
+            vlans.stripping.push(stripping);
+            // bnxt has both kinds or neither. With this one still wanted, attaching a program turns both back on.
+            vlans.stripping.extend(outer.filter(|outer| outer.set(name, false).is_ok()));
         }
         if find(FILTERING)?.is_none() {
             return Ok(vlans);
@@ -70,8 +74,8 @@ impl Drop for Vlans {
                 tracing::warn!("cannot delete {device}: {error}");
             }
         }
-        if let Some(Err(error)) = self.stripping.map(|stripping| stripping.set(&self.nic, true)) {
-            tracing::warn!("cannot turn {STRIPPING} back on for {}: {error}", self.nic);
+        for error in self.stripping.iter().filter_map(|stripping| stripping.set(&self.nic, true).err()) {
+            tracing::warn!("cannot make {} strip VLAN tags again: {error}", self.nic);
         }
     }
 }
@@ -87,24 +91,8 @@ fn name_attribute(name: &str) -> Vec<u8> {
     attribute(libc::IFLA_IFNAME, &[name.as_bytes(), b"\0"].concat())
 }
 
-fn attribute(kind: u16, data: &[u8]) -> Vec<u8> {
-    let mut bytes = [&(4 + data.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), data].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
-}
-
-/// Sends a request about a link over rtnetlink, and waits for its verdict.
+/// Sends a request about a link, and waits for its verdict.
 fn ask(kind: u16, flags: i32, attributes: &[Vec<u8>]) -> io::Result<()> {
-    let mut request = [vec![0; NETLINK_HEADER + LINK_HEADER], attributes.concat()].concat();
-    let (len, flags) = (request.len() as u32, (libc::NLM_F_REQUEST | libc::NLM_F_ACK | flags) as u16);
-    request[..8]
-        .copy_from_slice(&[&len.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes()].concat());
-    let mut socket = Socket::new(Domain::from(libc::AF_NETLINK), Type::DGRAM, None)?;
-    socket.send(&request)?;
-    let mut verdict = [0; NETLINK_HEADER + 4];
-    socket.read_exact(&mut verdict)?;
-    match i32::from_ne_bytes(*verdict.last_chunk().expect("it is longer")) {
-        0 => Ok(()),
-        code => Err(io::Error::from_raw_os_error(-code)),
-    }
+    let body = [vec![0; LINK_HEADER], attributes.concat()].concat();
+    netlink::ask(SockProtocol::NetlinkRoute, kind, libc::NLM_F_ACK | flags, &body).map(drop)
 }

@@ -16,7 +16,7 @@ use nix::ifaddrs::getifaddrs;
 use socket2::{Domain, SockFilter, Socket, Type};
 
 use super::filter::solicited_node_mac;
-use super::{Nic, NicId, XdpError, sys};
+use super::{Nic, XdpError, sys};
 use crate::Mac;
 
 const MAX_FRAME: usize = 2048;
@@ -55,9 +55,8 @@ impl Wire {
 
     /// Moves to the best interface that has a carrier, if there is a choice.
     pub fn follow_carrier(&mut self) {
-        let has_carrier = |nic: &Nic| Nic::find(&NicId::Name(nic.name.clone())).is_ok_and(|nic| nic.carrier);
         if self.nics.len() > 1
-            && let Some(best) = self.nics.iter().position(has_carrier)
+            && let Some(best) = self.nics.iter().position(Nic::has_carrier)
             && bind(&self.socket, &self.nics[best]).is_ok()
         {
             self.active = best;
