@@ -39,7 +39,7 @@ pub fn run(file: Option<&Path>, json: bool) -> Result<()> {
     let file = file.with_context(|| format!("{} does not exist: name a file with -c", defaults::FILE))?;
     let settings = Settings::load(Some(file))?;
     output::start_log(Level::WARN)?;
-    appliance::refuse_unfit_media(&settings.target)?;
+    appliance::refuse_unfit_media(&settings)?;
     let mut findings = shunt_dataplane::check(&settings.target).map_err(|error| settings.locate(&error))?;
     findings.extend(key::findings(&settings.target));
     findings.extend(settings.management.as_ref().map(Management::summary));

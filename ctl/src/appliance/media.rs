@@ -1,4 +1,4 @@
-//! Where the appliance refuses to keep a namespace.
+//! Where the appliance refuses to keep a namespace, a key or its state.
 
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
@@ -10,6 +10,7 @@ use nix::sys::statvfs::FsFlags;
 use shunt_dataplane::config::{self, BackendConfig, Config};
 
 use super::layout::Layout;
+use crate::config::Settings;
 use crate::setup::drive::{Drive, Machine};
 use crate::setup::writing::link_name;
 
@@ -52,6 +53,20 @@ pub fn refuse_unfit(layout: &Layout, config: &Config) -> Result<()> {
         if let Some(name) = name {
             bail!("{name} holds the appliance itself, and cannot be served: remove its namespace");
         }
+    }
+    Ok(())
+}
+
+/// Without a key file the next boot would serve nothing, from either slot. Without the state, hosts would see new disks.
+pub fn refuse_fleeting(layout: &Layout, settings: &Settings) -> Result<()> {
+    let keys = settings.keyring.files.iter().map(|file| (file, "move it to /etc/shunt"));
+    let state = settings.target.state_dir.iter().map(|folder| (folder, "put `state_dir` in /data"));
+    for (path, remedy) in keys.chain(state) {
+        ensure!(
+            !is_in_memory(&layout.root.join(path.strip_prefix("/").unwrap_or(path))),
+            "{} is in memory, and would be gone at the next boot: {remedy}",
+            path.display()
+        );
     }
     Ok(())
 }

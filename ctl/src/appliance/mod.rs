@@ -18,9 +18,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Subcommand;
-use shunt_dataplane::config::Config;
 
-use crate::config::Management;
+use crate::config::{Management, Settings};
 use layout::Layout;
 use standing::Standing;
 use system::Running;
@@ -57,9 +56,11 @@ pub fn run(command: &Appliance) -> Result<()> {
     }
 }
 
-/// Refuses, on the appliance alone, the namespaces that its next start would.
-pub fn refuse_unfit_media(config: &Config) -> Result<()> {
-    Layout::find(Path::new("/")).map_or(Ok(()), |layout| media::refuse_unfit(&layout, config))
+/// Refuses, on the appliance alone, the places that its next start would.
+pub fn refuse_unfit_media(settings: &Settings) -> Result<()> {
+    let Ok(layout) = Layout::find(Path::new("/")) else { return Ok(()) };
+    media::refuse_unfit(&layout, &settings.target)?;
+    media::refuse_fleeting(&layout, settings)
 }
 
 /// What is in force. None on any other machine.

@@ -28,7 +28,9 @@ const POLL: Duration = Duration::from_millis(100);
 
 pub fn run(layout: &Layout, system: &dyn System) -> Result<()> {
     let (root, file) = (&layout.root, layout.config_file());
-    let config = Settings::load(Some(&file))?.target;
+    let settings = Settings::load(Some(&file))?;
+    media::refuse_fleeting(layout, &settings)?;
+    let config = settings.target;
     wait(DEVICE_PATIENCE, || has_devices(root, &config));
     media::refuse_unfit(layout, &config)?;
     for nic in nics_of(root, &config) {

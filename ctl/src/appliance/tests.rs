@@ -318,6 +318,27 @@ fn prepare_waits_for_what_is_named_and_refuses_the_boot_disk() {
 }
 
 #[test]
+fn neither_a_key_file_nor_the_state_may_be_in_memory() {
+    let fake = Fake::new();
+    // Unlike any folder that a test may write to, /proc is never a tmpfs or an overlay.
+    for (name, place) in [("tmp", "/dev/shm"), ("data", "/proc")] {
+        symlink(place, fake.at(name)).unwrap();
+    }
+    let judge = |state: &str, key: &str| {
+        let host = format!("[[subsystem.host]]\nnqn = 'nqn.2026-12.a:host'\ndhchap_key_file = '{key}'");
+        let text = format!("state_dir = '{state}'\n{PORT}[[subsystem]]\nnqn = 'nqn.2026-12.a:b'\n{host}");
+        media::refuse_fleeting(&fake.layout(), &Settings::outline(&fake.at(TRUTH), &text).unwrap())
+    };
+    judge("/data/state", "/data/host.key").unwrap();
+    for (state, key, culprit) in
+        [("/data/state", "/tmp/host.key", "/tmp/host.key"), ("/tmp/state", "/data/host.key", "/tmp/state")]
+    {
+        let error = judge(state, key).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("{culprit} is in memory")), "{error}");
+    }
+}
+
+#[test]
 fn the_cores_get_their_cpus_and_the_hugepages_that_fit() {
     let fake = Fake::new();
     let nics = vec![NicSurvey { name: "eth1".into(), ..NicSurvey::default() }];

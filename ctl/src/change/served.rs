@@ -107,7 +107,7 @@ impl Served {
         if settings.metrics != self.metrics {
             return Err("`metrics` cannot change while shunt runs: restart it".into());
         }
-        appliance::refuse_unfit_media(&settings.target).map_err(|error| error.to_string())?;
+        appliance::refuse_unfit_media(&settings).map_err(|error| error.to_string())?;
         let nameless = Nameless::of(&settings.text, &settings.target);
         slide::refuse(&current.target, &current.nameless, &settings, &nameless)?;
         let mut changes = difference::between(&current.target, &settings.target);
