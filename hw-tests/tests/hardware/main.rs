@@ -27,6 +27,7 @@ mod seeing;
 mod setup;
 mod status;
 mod tls;
+mod together;
 mod volumes;
 mod zero_copy;
 
@@ -88,6 +89,7 @@ const MODULES: &[(&str, &[Case])] = &[
     ("tls", tls::CASES),
     ("zero_copy", zero_copy::CASES),
     ("rdma", rdma::CASES),
+    ("together", together::CASES),
 ];
 
 fn main() -> Result<ExitCode> {
@@ -164,11 +166,11 @@ fn trials_on_this_machine() -> Result<Vec<Trial>> {
     }
     if !has_soft_roce() {
         eprintln!("DOES NOT APPLY: the rdma tests, as this kernel has no soft-RoCE in a network namespace");
-        left_out.push("rdma::");
+        left_out.extend(["rdma::", "together::rdma"]);
     }
     if env::var_os(NVDIMM).is_none() {
         eprintln!("DOES NOT APPLY: the pmem tests, as {NVDIMM} names no NVDIMM namespace");
-        left_out.push("pmem::");
+        left_out.extend(["pmem::", "together::pmem"]);
     }
     let applies = |(name, _): &(String, Test)| !left_out.iter().any(|module| name.starts_with(module));
     Ok(cases().filter(applies).map(trial).collect())

@@ -22,37 +22,37 @@ use crate::{cases, fresh_bytes, payload};
 
 cases![two_hosts_fence_each_other, a_fence_stops_a_running_writer, a_fence_outlasts_a_kill];
 
-const WRITE_EXCLUSIVE: u8 = 1;
+pub const WRITE_EXCLUSIVE: u8 = 1;
 const EXCLUSIVE_ACCESS: u8 = 2;
 const WRITE_EXCLUSIVE_REGISTRANTS_ONLY: u8 = 3;
 
-const ACQUIRE: u8 = 0;
-const PREEMPT: u8 = 1;
-const PREEMPT_AND_ABORT: u8 = 2;
+pub const ACQUIRE: u8 = 0;
+pub const PREEMPT: u8 = 1;
+pub const PREEMPT_AND_ABORT: u8 = 2;
 
 /// The kind of a notification.
 const REGISTRATION_PREEMPTED: u8 = 1;
 /// The start of the disk, which the hosts fight over.
 const CONTESTED_BYTES: usize = 64 << 10;
 
-struct Node<'a> {
-    host: Host,
-    controller: Controller,
-    key: u64,
-    folder: &'a Path,
+pub struct Node<'a> {
+    pub host: Host,
+    pub controller: Controller,
+    pub key: u64,
+    pub folder: &'a Path,
 }
 
 impl Node<'_> {
     /// Arguments for nvme-cli.
-    fn command(&self, name: &str, options: &str) -> String {
+    pub fn command(&self, name: &str, options: &str) -> String {
         format!("{name} {} --namespace-id=1 {options}", self.controller.device())
     }
 
-    fn register(&self, options: &str) -> Result<()> {
+    pub fn register(&self, options: &str) -> Result<()> {
         run!("nvme {} {options}", self.command("resv-register", &format!("--nrkey={}", self.key))).map(drop)
     }
 
-    fn acquire(&self, action: u8, kind: u8, victim_key: u64) -> String {
+    pub fn acquire(&self, action: u8, kind: u8, victim_key: u64) -> String {
         let options = format!("--crkey={} --prkey={victim_key} --racqa={action} --rtype={kind}", self.key);
         self.command("resv-acquire", &options)
     }
@@ -63,13 +63,13 @@ impl Node<'_> {
     }
 
     /// Returns what it wrote.
-    fn can_write(&self) -> Result<Vec<u8>> {
+    pub fn can_write(&self) -> Result<Vec<u8>> {
         let data = fresh_bytes(CONTESTED_BYTES);
         run!("nvme {}", self.write(&data)?)?;
         Ok(data)
     }
 
-    fn cannot_write(&self) -> Result<()> {
+    pub fn cannot_write(&self) -> Result<()> {
         status::expect(RESERVATION_CONFLICT, &self.write(&fresh_bytes(CONTESTED_BYTES))?)
     }
 
@@ -78,7 +78,7 @@ impl Node<'_> {
     }
 
     /// It is an error unless this node's report shows `holder` alone, with a reservation of this kind.
-    fn sees_only(&self, holder: &Node, kind: u8) -> Result<Value> {
+    pub fn sees_only(&self, holder: &Node, kind: u8) -> Result<Value> {
         let report = nvme_json(&self.command("resv-report", "--eds"))?;
         let entry = &report["regctlext"][0];
         let is_holder =

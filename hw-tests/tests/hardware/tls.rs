@@ -24,7 +24,7 @@ cases![
 
 const DISCOVERY: &str = "nqn.2014-08.org.nvmexpress.discovery";
 /// An emulated CPU takes seconds over each MiB of AES-GCM, and by default Linux complains of a Keep Alive after 1.25 s.
-const UNDER_LOAD: &str = "--keep-alive-tmo=60";
+pub const UNDER_LOAD: &str = "--keep-alive-tmo=60";
 const REFUSAL_COMPLAINTS: &[&str] =
     &["TLS handshake", "failed to receive icresp", "failed to connect queue", "is not allowed", "TLS alert"];
 
@@ -46,7 +46,7 @@ fn secured<'a>(lab: &Lab<'a>, transport: Transport, backend: Backend, keys: &[&s
     allow(subsystem, Host::KNOWN, keys)
 }
 
-fn connect(tlshd: &Tlshd, transport: Transport, options: &str) -> Result<Controller> {
+pub fn connect(tlshd: &Tlshd, transport: Transport, options: &str) -> Result<Controller> {
     let controller = Host::KNOWN.connect(transport, SUBSYSTEM, &format!("--tls {options}"));
     let controller = controller.with_context(|| format!("tlshd says: {}", tlshd.log()))?;
     ensure!(!controller.attribute("tls_key")?.is_empty(), "the connection is not encrypted");

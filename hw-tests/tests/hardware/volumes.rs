@@ -30,7 +30,7 @@ fn config<'a>(lab: &Lab<'a>, drive: &Drive, volumes: &[(&str, usize)]) -> Config
 }
 
 /// Runs `test` on a drive whose ends are blank, and leaves them so.
-fn on_blank(lab: &mut Lab, test: impl FnOnce(&mut Lab, &Drive) -> Result<()>) -> Result<()> {
+pub fn on_blank(lab: &mut Lab, test: impl FnOnce(&mut Lab, &Drive) -> Result<()>) -> Result<()> {
     let drive = lab.hardware.first_drive();
     let wipe = || {
         let disk = drive.give_to_kernel()?;
