@@ -5,6 +5,7 @@ mod kit;
 mod serving;
 mod slots;
 mod storage;
+mod vault;
 mod visit;
 
 use std::process::ExitCode;

@@ -11,16 +11,16 @@ use shunt_hw_tests::process::Process;
 use shunt_hw_tests::rig::appliance::{Bus, DISK_FILE, DRIVE_FILE, LONG_LIMIT, copy_sparse};
 
 use crate::kit::Kit;
-use crate::on_own_thread;
 use crate::visit::{Deposit, Visit};
+use crate::{on_own_thread, vault};
 
 const PARCEL: &str = "/dev/disk/by-id/virtio-parcel";
 
 /// The files of the upgraded machine, and its administrator's memory of its host key.
 const KEPT: [&str; 3] = [DISK_FILE, DRIVE_FILE, "known_hosts"];
 
-/// Made before the upgrade.
-static DEPOSIT: OnceLock<Deposit> = OnceLock::new();
+/// Made before the upgrade: on the drive, and in a pool that needs keys.
+static DEPOSITS: OnceLock<[Deposit; 2]> = OnceLock::new();
 
 pub fn an_upgrade_is_kept_and_rolled_back(kit: &Kit) -> Result<()> {
     // It has partitions of the same names, none of which may be taken for the boot disk's.
@@ -92,7 +92,9 @@ fn expect(visit: &mut Visit, slot: &str, notice: &str) -> Result<()> {
         "found {found:?}"
     );
     visit.await_target()?;
-    DEPOSIT.get().context("nothing was written")?.check()
+    let [on_drive, in_vault] = DEPOSITS.get().context("nothing was written")?;
+    on_drive.check()?;
+    vault::check(in_vault)
 }
 
 fn after_upgrade(kit: &Kit, test: impl FnOnce(&mut Visit) -> Result<()>) -> Result<()> {
@@ -123,14 +125,14 @@ fn after_upgrade(kit: &Kit, test: impl FnOnce(&mut Visit) -> Result<()>) -> Resu
 fn upgrade(visit: &mut Visit) -> Result<()> {
     visit.boot()?;
     visit.await_target()?;
-    let deposit = Deposit::make()?;
     visit.await_ssh()?;
+    let deposits = [Deposit::make()?, vault::set_up(visit)?];
     let half = format!("head -c 1M {PARCEL} >/tmp/half.xz; shunt upgrade /tmp/half.xz");
     let refusal = visit.attempt(&half)?.stderr;
     ensure!(refusal.contains("nothing was changed") && refusal.contains("cut short"), "{refusal}");
     let answer = visit.json(&format!("shunt upgrade --json {PARCEL}"))?;
     ensure!(answer["slot"] == "b" && answer["reboot"] == true, "{answer}");
     visit.cut_power();
-    DEPOSIT.get_or_init(|| deposit);
+    DEPOSITS.get_or_init(|| deposits);
     Ok(())
 }

@@ -17,6 +17,7 @@ use shunt_hw_tests::rig::appliance::{Bus, DISK_FILE, LONG_LIMIT, MANAGEMENT_ADDR
 
 use crate::kit::Kit;
 
+pub const HOST_NQN: &str = "nqn.2026-12.org.example:outside";
 const KNOCK: Duration = Duration::from_millis(200);
 const SSH_PORT: u16 = 22;
 /// The host key is learnt once, and must then never change.
@@ -107,48 +108,67 @@ pub fn knock(address: &str, port: u16) -> Result<TcpStream> {
     Ok(TcpStream::connect_timeout(&address, KNOCK).inspect_err(|_| sleep(KNOCK / 2))?)
 }
 
+/// How a host reaches a namespace.
+#[derive(Clone)]
+pub struct Route {
+    address: SocketAddr,
+    pub options: Options,
+}
+
+impl Route {
+    pub fn to(address: &str, subsystem: &str) -> Result<Self> {
+        let options = Options {
+            digests: Digests { header: true, data: true },
+            // An emulated CPU may keep either end waiting for long.
+            keep_alive_ms: 120_000,
+            reconnect_ms: 0,
+            // All of a deposit is submitted at once.
+            depth: 128,
+            ..Options::new(HOST_NQN.parse()?, [7; 16], nqn(subsystem).parse()?)
+        };
+        Ok(Self { address: SocketAddr::new(address.parse()?, IO_PORT), options })
+    }
+
+    pub fn connect(&self) -> Result<Host> {
+        Ok(Host::connect(Link::kernel(), self.address, &self.options)?)
+    }
+}
+
 /// What a host wrote, and to which disk.
 pub struct Deposit {
+    pub route: Route,
     identity: String,
     pub data: Vec<u8>,
 }
 
 impl Deposit {
-    /// The host does not shut down: a flush is all that it may rely on.
+    /// On the drive of [`Kit::config`].
     pub fn make() -> Result<Self> {
-        let mut host = connect()?;
+        Self::make_by(Route::to(SHUNT_ADDRESS, SUBSYSTEM)?, DATA_BYTES)
+    }
+
+    /// The host does not shut down: a flush is all that it may rely on.
+    pub fn make_by(route: Route, bytes: usize) -> Result<Self> {
+        let mut host = route.connect()?;
         ensure!(host.namespace().uuid.is_some(), "the namespace has no UUID");
-        let mut data = vec![0; DATA_BYTES];
+        let mut data = vec![0; bytes];
         fastrand::fill(&mut data);
         transfer(&mut host, &data, |lba| Op::Write { lba, fua: false })?;
         host.submit(0, Op::Flush, Vec::new(), 0)?;
         host.wait(STEP_LIMIT)?;
         host.completion().context("the flush does not complete")?.result?;
-        let deposit = Self { identity: identity(&host), data };
+        let deposit = Self { route, identity: identity(&host), data };
         deposit.check()?;
         Ok(deposit)
     }
 
     pub fn check(&self) -> Result<()> {
-        let mut host = connect()?;
+        let mut host = self.route.connect()?;
         ensure!(identity(&host) == self.identity, "{} has become {}", self.identity, identity(&host));
-        let read = transfer(&mut host, &vec![0; DATA_BYTES], |lba| Op::Read { lba })?;
+        let read = transfer(&mut host, &vec![0; self.data.len()], |lba| Op::Read { lba })?;
         ensure!(read == self.data, "the host reads other data than it wrote");
         Ok(host.shut_down()?)
     }
-}
-
-fn connect() -> Result<Host> {
-    let options = Options {
-        digests: Digests { header: true, data: true },
-        // An emulated CPU may keep either end waiting for long.
-        keep_alive_ms: 120_000,
-        reconnect_ms: 0,
-        // All of a deposit is submitted at once.
-        depth: 128,
-        ..Options::new("nqn.2026-12.org.example:outside".parse()?, [7; 16], nqn(SUBSYSTEM).parse()?)
-    };
-    Ok(Host::connect(Link::kernel(), SocketAddr::new(SHUNT_ADDRESS.parse()?, IO_PORT), &options)?)
 }
 
 fn identity(host: &Host) -> String {
