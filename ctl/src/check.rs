@@ -33,7 +33,7 @@ pub fn parse(file: &Path) -> Result<()> {
 pub fn run(file: &Path, json: bool) -> Result<()> {
     let settings = Settings::load(Some(file))?;
     output::start_log(Level::WARN)?;
-    appliance::refuse_unfit_media(&settings.target)?;
+    appliance::refuse_unfit_media(&settings)?;
     let mut findings = shunt_dataplane::check(&settings.target).map_err(|error| settings.locate(&error))?;
     findings.extend(key::findings(&settings.target));
     findings.extend(settings.management.as_ref().map(Management::summary));
