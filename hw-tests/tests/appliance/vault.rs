@@ -27,7 +27,7 @@ pub fn set_up(visit: &Visit) -> Result<Deposit> {
          shunt port add secure --transport xdp --interface {STORAGE_MAC} --address {ADDRESS}/{PREFIX_LENGTH} --tls
          shunt subsystem add {nqn}
          shunt namespace add {nqn} --backend pmem --path /data/vault.pool --size 16MiB
-         shunt key add {nqn} {HOST_NQN} {KEYS}/host.key {KEYS}/tls.key --controller {KEYS}/ctrl.key"
+         shunt key add {nqn} {HOST_NQN} {KEYS}/host.key {KEYS}/tls.key --dhchap-ctrl-key-file {KEYS}/ctrl.key"
     ))?;
     // The next boot would not find it, and would serve nothing.
     let fleeting =
