@@ -94,12 +94,9 @@ fn cpu_percent(setup: &Setup, brief: bool) -> Result<f64> {
 
 fn connect(number: u8) -> Result<Host> {
     let name = format!("nqn.2026-12.org.example:idle-{number}").parse()?;
+    let mut options = host::Options::new(name, [number; 16], sim::subsystem());
+    options.io_queues = 4;
     // Each has its own period, so that keep-alives do not come together and share a wake-up.
-    let keep_alive_ms = 2000 + 20 * u32::from(number);
-    let options = host::Options::new(name, [number; 16], sim::subsystem());
-    Ok(Host::connect(
-        host::Link::kernel(),
-        ADDRESS,
-        &host::Options { io_queues: 4, keep_alive_ms, ..options },
-    )?)
+    options.keep_alive_ms = 2000 + 20 * u32::from(number);
+    Ok(Host::connect(host::Link::kernel(), ADDRESS, &options)?)
 }

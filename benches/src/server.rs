@@ -8,7 +8,7 @@ use shunt_dataplane::config::{
     BackendConfig, Config, Interface, NamespaceConfig, Poll, PortConfig, SubsystemConfig, TransportConfig,
     XdpConfig,
 };
-use shunt_dataplane::{Target, host, sim};
+use shunt_dataplane::{Target, sim};
 
 use crate::link::{self, TARGET, TARGET_END};
 use crate::setup::{Backend, Counts, Server, Setup};
@@ -68,7 +68,8 @@ impl Running {
 
     /// It takes only the host and its keys from `setup`. A kernel port needs the address to be the kernel's.
     pub fn shunt(mut config: Config, setup: &Setup) -> Result<Self> {
-        let host::Options { host, keys, .. } = setup.guest()?;
+        let guest = setup.guest()?;
+        let (keys, host) = (guest.keys(), guest.host);
         if keys != Default::default() {
             config.ports[0].tls = !keys.tls.is_empty();
             config.subsystems[0].hosts.push(host.clone());

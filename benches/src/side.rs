@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 use serde::de::DeserializeOwned;
 use shunt_dataplane::config::{Interface, XdpConfig};
 use shunt_dataplane::load::{Load, LoadConfig};
-use shunt_dataplane::{host, sim};
+use shunt_dataplane::sim;
 
 use crate::link::{self, HOST, HOST_END, Link};
 use crate::server::{ADDRESS, Running};
@@ -79,7 +79,8 @@ fn generate(setup: &Setup, cpu: usize) -> Result<Generator> {
         Client::Xdp => Some((XdpConfig::new(Interface::Name(HOST_END.into()), 24), HOST)),
     };
     let &Setup { queues, io_size, read_percent, digests, .. } = setup;
-    let host::Options { host, keys, .. } = setup.guest()?;
+    let guest = setup.guest()?;
+    let (keys, host) = (guest.keys(), guest.host);
     let base = LoadConfig {
         link,
         target: ADDRESS,

@@ -70,8 +70,8 @@ fn mean_micros(setup: &Setup, hosts: u8, snapshots: u32) -> Result<[f64; 2]> {
 
 fn connect(number: u8) -> Result<Host> {
     let name = format!("nqn.2026-12.org.example:watched-{number}").parse()?;
-    let options = host::Options::new(name, [number; 16], sim::subsystem());
-    let options = host::Options { io_queues: IO_QUEUES, keep_alive_ms: 0, ..options };
+    let mut options = host::Options::new(name, [number; 16], sim::subsystem());
+    (options.io_queues, options.keep_alive_ms) = (IO_QUEUES, 0);
     Ok(Host::connect(host::Link::kernel(), ADDRESS, &options)?)
 }
 

@@ -1,5 +1,7 @@
 //! NVMe over Fabrics as pure state machines, target and host.
 //!
+//! This crate is internal to shunt, and may change in any release.
+//!
 //! - [`tcp`] turns a byte stream into commands and data, and back.
 //! - [`rdma`] does the same for capsules whose data the transport moves.
 //! - [`io`] validates a command on an I/O queue.

@@ -11,7 +11,9 @@ use shunt_nvme_spec::fabrics::{DISCOVERY_NQN, MAX_NQN_LEN};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Nqn(Arc<str>);
 
+/// Why text is no NQN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum NqnError {
     #[error("an NQN has at most {MAX_NQN_LEN} bytes, and this has {0}")]
     TooLong(usize),

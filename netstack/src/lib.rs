@@ -1,5 +1,7 @@
 //! Frames to byte streams: the pool, links, IP, TCP and kernel sockets.
 //!
+//! This crate is internal to shunt, and may change in any release.
+//!
 //! A [`Transport`] gives one core reliable byte streams whose data lives in [`Buf`]s from its [`Pool`].
 //! There are three: our own TCP over a [`link::Link`], the kernel's sockets, and a [`local`] loop.
 

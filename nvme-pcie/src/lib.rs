@@ -1,5 +1,7 @@
 //! A polled NVMe driver on VFIO.
 //!
+//! This crate is internal to shunt, and may change in any release.
+//!
 //! [`Vfio`] opens a drive and yields its [`Controller`], which hands a [`QueuePair`] to each core.
 //! The driver reaches the drive only through [`Device`] and reads no clock, so the same code runs on the
 //! strict in-memory drive of the `sim` feature. Time is in nanoseconds on a monotonic clock.

@@ -10,7 +10,8 @@ use std::time::Duration;
 use std::{io, ptr, slice};
 
 use memmap2::{Advice, MmapMut, MmapRaw};
-use shunt_dataplane::host::{Buffer, Host, KeyFiles};
+use shunt_dataplane::host::arguments::KeyFiles;
+use shunt_dataplane::host::{Buffer, Host};
 use shunt_nvme_pcie::{Mapping, PAGE_SIZE, Vfio};
 
 use crate::device::Kind;
@@ -169,10 +170,9 @@ extern "C" fn shunt_fio_plan(options: &Options, shape: &Shape, reporter: Reporte
         tls_identity: options.tls_identity.get(),
         tls_key_compat: options.tls_key_compat != 0,
     };
-    if let Ok((_, warnings)) = settings.key_files.read() {
-        warnings.iter().for_each(|warning| reporter.tell(0, warning));
-    }
-    reporter.check(libc::EINVAL, Job::plan(&settings, *shape)).map(Box::new)
+    let job = reporter.check(libc::EINVAL, Job::plan(&settings, *shape))?;
+    settings.key_files.warnings().iter().for_each(|warning| reporter.tell(0, warning));
+    Some(Box::new(job))
 }
 
 #[unsafe(no_mangle)]

@@ -1,19 +1,13 @@
 //! From a job's options to the place that they name.
 
 use std::fmt::{self, Display};
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::path::Path;
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use shunt_dataplane::config::keys::HostKeys;
-use shunt_dataplane::config::{Interface, XdpConfig};
-use shunt_dataplane::host::{Digests, KeyFiles, Options, TlsIdentity};
+use shunt_dataplane::host::arguments::{self, IO_PORT, KeyFiles};
+use shunt_dataplane::host::{Digests, Options, TlsIdentity, XdpOptions};
 use shunt_nvme_pcie::PciAddress;
-
-use crate::name;
-
-const IO_PORT: u16 = 4420;
 
 /// The engine's options, as they were given.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -41,7 +35,7 @@ pub struct Settings {
 pub enum Way {
     Sockets,
     Rdma,
-    Xdp(XdpConfig, IpAddr),
+    Xdp(XdpOptions),
     Drive(PciAddress),
 }
 
@@ -57,7 +51,7 @@ impl Way {
     /// Whether both need the same thing, which only one process can have.
     pub fn meets(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Xdp(one, _), Self::Xdp(other, _)) => one.interface == other.interface,
+            (Self::Xdp(one), Self::Xdp(other)) => one.interface == other.interface,
             (Self::Drive(one), Self::Drive(other)) => one == other,
             _ => false,
         }
@@ -69,10 +63,7 @@ impl Display for Way {
         match self {
             Self::Sockets => write!(f, "the kernel's sockets"),
             Self::Rdma => write!(f, "RDMA"),
-            Self::Xdp(XdpConfig { interface: Interface::Name(name), .. }, _) => {
-                write!(f, "interface {name:?}")
-            }
-            Self::Xdp(..) => write!(f, "an interface"),
+            Self::Xdp(xdp) => write!(f, "interface {:?}", xdp.interface),
             Self::Drive(address) => write!(f, "drive {address}"),
         }
     }
@@ -92,26 +83,27 @@ impl Settings {
         let subsystem = parse("subnqn", &self.subnqn)?
             .context("`target` needs `subnqn`: `shunt discover` lists the subsystems")?;
         let (host, id) = (parse("hostnqn", &self.hostnqn)?, parse("hostid", &self.hostid)?);
-        let (host, id) = name::choose(host, id, Path::new("/etc/nvme"))?;
+        let (host, id) = arguments::names(host, id)?;
         let is_plain = self.tls_identity.is_none() && !self.tls_key_compat;
         ensure!(
             is_plain || self.key_files.tls.is_some(),
             "`tls_identity` and `tls_key_compat` need `tls_key_file`"
         );
-        let options = Options {
-            nsid,
-            keys: HostKeys { tls_compat: self.tls_key_compat, ..self.key_files.read()?.0 },
-            tls_identity: match self.tls_identity.as_deref() {
-                Some("0") => TlsIdentity::V0,
-                Some("1") | None => TlsIdentity::V1,
-                Some(_) => bail!("`tls_identity` is 0 or 1"),
-            },
-            digests: Digests { header: self.header_digest, data: self.data_digest },
-            // A figure that hides an outage is worse than an error.
-            reconnect_ms: 0,
-            ..Options::new(host, id.into_bytes(), subsystem)
+        let mut options = Options::new(host, id.into_bytes(), subsystem);
+        self.key_files.read_into(&mut options)?;
+        options.tls_key_compat = self.tls_key_compat;
+        options.tls_identity = match self.tls_identity.as_deref() {
+            Some("0") => TlsIdentity::V0,
+            Some("1") | None => TlsIdentity::V1,
+            Some(_) => bail!("`tls_identity` is 0 or 1"),
         };
-        Ok(Place { way: self.way_to_target()?, nsid, target: Some((resolve(target)?, options)) })
+        options.nsid = nsid;
+        options.digests = Digests { header: self.header_digest, data: self.data_digest };
+        // A figure that hides an outage is worse than an error.
+        options.reconnect_ms = 0;
+        let way = self.way_to_target()?;
+        let address = arguments::resolve(target, IO_PORT).context("`target`")?[0];
+        Ok(Place { way, nsid, target: Some((address, options)) })
     }
 
     fn way_to_target(&self) -> Result<Way> {
@@ -136,38 +128,13 @@ impl Settings {
         });
         let (address, prefix) = own
             .context("`interface` needs an `address` that the kernel does not have, such as 192.0.2.20/24")?;
-        let config = XdpConfig {
-            gateway: parse("gateway", &self.gateway)?,
-            vlan: self.vlan,
-            ..XdpConfig::new(Interface::Name(name.clone()), prefix)
-        };
-        Ok(Way::Xdp(config, address))
+        let mut xdp = XdpOptions::new(name, address, prefix);
+        (xdp.gateway, xdp.vlan) = (parse("gateway", &self.gateway)?, self.vlan);
+        Ok(Way::Xdp(xdp))
     }
 }
 
 fn parse<T: FromStr<Err: Display>>(option: &str, text: &Option<String>) -> Result<Option<T>> {
     let parse = |text: &String| text.parse().map_err(|error| anyhow!("`{option}` is {text:?}: {error}"));
     text.as_ref().map(parse).transpose()
-}
-
-fn resolve(target: &str) -> Result<SocketAddr> {
-    let found = match target.trim_start_matches('[').trim_end_matches(']').parse() {
-        Ok(ip) => return Ok(SocketAddr::new(ip, IO_PORT)),
-        Err(_) if target.contains(':') => target.to_socket_addrs(),
-        Err(_) => (target, IO_PORT).to_socket_addrs(),
-    };
-    let first = found.with_context(|| format!("`target` is {target:?}"))?.next();
-    first.with_context(|| format!("{target:?} has no address"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_port_is_optional_in_both_families() {
-        let found = ["127.0.0.1", "127.0.0.1:9", "::1", "[::1]", "[::1]:9"];
-        let found = found.map(|target| resolve(target).unwrap().to_string());
-        assert_eq!(found, ["127.0.0.1:4420", "127.0.0.1:9", "[::1]:4420", "[::1]:4420", "[::1]:9"]);
-    }
 }

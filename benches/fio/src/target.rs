@@ -5,7 +5,6 @@
 //! now and then, for the keep-alives, in case no job is waiting.
 
 use std::collections::VecDeque;
-
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
@@ -13,8 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-
-use shunt_dataplane::host::{self, Error, Host, Link, Op, Options, Refusal, Status};
+use shunt_dataplane::host::{self, Error, Host, Link, Op, Refusal, Status};
 
 use crate::device::{Command, Device, Ended, Failure, Geometry, Kind, Queue};
 use crate::ffi::{Memory, MovableHost, Window};
@@ -66,7 +64,7 @@ impl Hosts {
     pub fn connect(members: &[Member]) -> Result<Self> {
         let count = members.len();
         let links = match &members[0].place.way {
-            Way::Xdp(config, address) => Link::xdp(config, *address, count)
+            Way::Xdp(xdp) => Link::xdp(xdp, count)
                 .with_context(|| format!("cannot open {} for {count} job(s)", members[0].place.way))?,
             Way::Rdma => members.iter().map(|_| Link::rdma()).collect(),
             _ => members.iter().map(|_| Link::kernel()).collect(),
@@ -92,7 +90,8 @@ impl Hosts {
 
 fn connect(link: Link, member: &Member) -> Result<MovableHost> {
     let (address, options) = member.place.target.as_ref().expect("a link's members have targets");
-    let options = Options { depth: member.commands.min(MAX_DEPTH), ..options.clone() };
+    let mut options = options.clone();
+    options.depth = member.commands.min(MAX_DEPTH);
     Host::connect(link, *address, &options).map(MovableHost).map_err(|error| {
         let hint = match &error {
             Error::Failed { status, .. } if status.code() == Status::CONNECT_INVALID_HOST => {
@@ -180,11 +179,11 @@ impl Queue for HostQueue {
             match host.submit(0, op, window, tag.into()).map_err(|refused| refused.reason) {
                 Ok(()) => {}
                 Err(Refusal::Full) => break,
-                Err(Refusal::Invalid(cause)) => ended.push((tag, Err(Failure::invalid(cause)))),
                 Err(Refusal::Ended) => {
                     collect(host, ended);
                     ended.push((tag, Err(loss(host))));
                 }
+                Err(cause) => ended.push((tag, Err(Failure::invalid(cause)))),
             }
             commands.pop_front();
         }
@@ -212,8 +211,8 @@ fn collect(host: &mut Host<Window>, ended: &mut Ended) {
         let tag = completion.tag as u32;
         match completion.result {
             Ok(_) => ended.push((tag, Ok(()))),
-            Err(host::Failure::Status(status)) => ended.push((tag, Err(Failure::io(status)))),
             Err(host::Failure::Interrupted) => interrupted.push(tag),
+            Err(failure) => ended.push((tag, Err(Failure::io(failure)))),
         }
     }
     ended.extend(interrupted.into_iter().map(|tag| (tag, Err(loss(host)))));

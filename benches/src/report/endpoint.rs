@@ -1,17 +1,17 @@
 //! Where the generator connects, and what it may overwrite there.
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use shunt_dataplane::config::Loop;
+use shunt_dataplane::host::arguments::{IO_PORT, resolve};
 use shunt_dataplane::host::{Digests, Host, Link, Namespace, Nqn, Options};
 use uuid::Uuid;
 
 use super::record::Work;
 use crate::keys::KeyFlags;
 
-const DEFAULT_PORT: u16 = 4420;
 /// A side is frozen while the others take their turns.
 const KEEP_ALIVE_MS: u32 = 120_000;
 
@@ -35,11 +35,7 @@ impl Remote {
             _ => bail!("write it as [rdma:]ADDRESS[:PORT],NQN[,NSID]"),
         };
         subsystem.parse::<Nqn>()?;
-        let found = match address.parse::<IpAddr>() {
-            Err(_) if address.contains(':') => address.to_socket_addrs(),
-            _ => (address, DEFAULT_PORT).to_socket_addrs(),
-        };
-        let address = found?.next().context("the name has no address")?;
+        let address = resolve(address, IO_PORT)?[0];
         Ok(Self { is_rdma, address, subsystem: subsystem.into(), nsid })
     }
 }
@@ -83,15 +79,10 @@ pub struct Endpoint {
 impl Endpoint {
     /// Every connection is made here, so work that writes is checked against the very namespace that it reaches.
     pub fn connect(&self, nsid: Option<u32>, work: &Work, queues: usize) -> Result<Host> {
-        let mut options = Options {
-            nsid,
-            io_queues: queues.try_into()?,
-            depth: work.depth.try_into()?,
-            digests: Digests { header: work.digests, data: work.digests },
-            keep_alive_ms: KEEP_ALIVE_MS,
-            reconnect_ms: 0,
-            ..Options::new(self.host.clone(), self.host_id.into_bytes(), self.subsystem.clone())
-        };
+        let mut options = Options::new(self.host.clone(), self.host_id.into_bytes(), self.subsystem.clone());
+        (options.nsid, options.io_queues, options.depth) = (nsid, queues.try_into()?, work.depth.try_into()?);
+        options.digests = Digests { header: work.digests, data: work.digests };
+        (options.keep_alive_ms, options.reconnect_ms) = (KEEP_ALIVE_MS, 0);
         self.keys.apply(&mut options)?;
         let link = self
             .place

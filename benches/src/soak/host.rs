@@ -91,20 +91,16 @@ impl Model {
 /// A controller lasts up to twice `life`. What was in flight at its end is sent again, as any host would.
 pub fn run(nsid: u32, life: Duration, tally: &Tally) -> Result<()> {
     let name = format!("nqn.2026-12.org.example:soak-{nsid}").parse()?;
+    let mut options = Options::new(name, [nsid as u8; 16], sim::subsystem());
+    (options.nsid, options.io_queues) = (Some(nsid), QUEUES as u16);
     // A connection that the target drops is a fault, and so is not ridden out.
-    let options = Options {
-        nsid: Some(nsid),
-        io_queues: QUEUES as u16,
-        reconnect_ms: 0,
-        ..Options::new(name, [nsid as u8; 16], sim::subsystem())
-    };
+    options.reconnect_ms = 0;
     let mut model = Model { seeds: vec![0; WORKERS * BLOCKS_EACH], rng: Rng::with_seed(nsid.into()) };
     let mut jobs: Vec<_> = (0..WORKERS).map(|worker| model.next(worker)).collect();
     loop {
-        let (digests, sq_flow_control) =
-            (Digests { header: model.rng.bool(), data: model.rng.bool() }, model.rng.bool());
-        let mut host =
-            Host::connect(Link::kernel(), ADDRESS, &Options { digests, sq_flow_control, ..options.clone() })?;
+        options.digests = Digests { header: model.rng.bool(), data: model.rng.bool() };
+        options.sq_flow_control = model.rng.bool();
+        let mut host = Host::connect(Link::kernel(), ADDRESS, &options)?;
         jobs.iter().enumerate().try_for_each(|(worker, &job)| model.submit(&mut host, worker, job))?;
         let until = Instant::now() + life.mul_f64(2.0 * model.rng.f64());
         while Instant::now() < until {

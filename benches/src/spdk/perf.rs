@@ -24,7 +24,7 @@ impl Perf {
         let (ip, port, nqn) = (target.ip(), target.port(), sim::subsystem());
         let mut command = spdk.logged_command(TOOL)?;
         let queues = setup.queues.min(QUEUES_PER_HOST);
-        if let Some(key) = setup.guest()?.keys.tls.first() {
+        if let Some(key) = setup.guest()?.keys().tls.first() {
             command.args(["-S", "ssl", "--psk-path"]).arg(key_file("perf.psk", &key.reveal())?);
         }
         for number in 0..setup.queues / queues {

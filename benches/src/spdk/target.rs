@@ -67,7 +67,7 @@ impl SpdkTarget {
             create,
             json!({"name": "disk", "block_size": 512, "num_blocks": setup.namespace_size / 512}),
         )?;
-        let keys = setup.guest()?.keys;
+        let keys = setup.guest()?.keys();
         self.call(
             "nvmf_create_subsystem",
             json!({"nqn": nqn, "allow_any_host": keys == HostKeys::default()}),

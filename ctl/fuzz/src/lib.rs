@@ -1,5 +1,7 @@
 //! Fuzz targets. Each module of [`targets`] has `seeds`, and a `run` that panics if an invariant is broken.
 //!
+//! This crate is internal to shunt, and may change in any release.
+//!
 //! `run` returns how far its input got, so that a test can tell when a seed no longer reaches anything.
 
 // The modules that it borrows have their unit tests run where they live.

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde::{Deserialize, Serialize};
-use shunt_dataplane::host::{Error, KeyFiles, Options, TlsIdentity};
+use shunt_dataplane::host::arguments::KeyFiles;
+use shunt_dataplane::host::{Error, Options, TlsIdentity};
 
 #[derive(Args, Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct KeyFlags {
@@ -31,10 +32,10 @@ impl KeyFlags {
     pub fn apply(&self, options: &mut Options) -> Result<Vec<String>, Error> {
         let Self { dhchap_key_file: dhchap, dhchap_ctrl_key_file: dhchap_ctrl, tls_key_file: tls, .. } =
             self.clone();
-        let (keys, warnings) = KeyFiles { dhchap, dhchap_ctrl, tls }.read()?;
-        options.keys = keys;
-        options.keys.tls_compat = self.tls_key_compat;
+        let files = KeyFiles { dhchap, dhchap_ctrl, tls };
+        files.read_into(options)?;
+        options.tls_key_compat = self.tls_key_compat;
         options.tls_identity = if self.tls_identity == Some(0) { TlsIdentity::V0 } else { TlsIdentity::V1 };
-        Ok(warnings)
+        Ok(files.warnings())
     }
 }

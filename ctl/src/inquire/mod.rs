@@ -1,23 +1,17 @@
 //! `shunt discover` and `shunt identify`: ask any NVMe/TCP or NVMe/RDMA target what it has.
 
 mod keys;
-mod name;
 mod report;
 
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
-use std::path::Path;
+use std::net::SocketAddr;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::Args;
-use shunt_dataplane::host::{self, Error, Link, Nqn, Options, Status};
+use shunt_dataplane::host::arguments::{DISCOVERY_PORT, IO_PORT, names, resolve};
+use shunt_dataplane::host::{self, Error, Link, Nqn, Options, Status, Subsystem};
 use uuid::Uuid;
 
 use crate::output;
-
-const DISCOVERY_PORT: u16 = 8009;
-const IO_PORT: u16 = 4420;
-/// Where nvme-cli keeps this machine's names.
-const NAMES: &str = "/etc/nvme";
 
 #[derive(Args)]
 pub struct Inquiry {
@@ -46,7 +40,8 @@ pub fn discover(address: &str, inquiry: &Inquiry) -> Result<()> {
 }
 
 pub fn identify(address: &str, subsystem: Nqn, inquiry: &Inquiry) -> Result<()> {
-    let (controller, namespaces) = inquiry.ask(address, IO_PORT, subsystem.clone(), host::identify)?;
+    let Subsystem { controller, namespaces, .. } =
+        inquiry.ask(address, IO_PORT, subsystem.clone(), host::identify)?;
     let json = report::subsystem_json(&subsystem, &controller, &namespaces);
     inquiry.print(json, report::subsystem(&subsystem, &controller, &namespaces))
 }
@@ -60,16 +55,16 @@ impl Inquiry {
         subsystem: Nqn,
         question: fn(Link, SocketAddr, &Options) -> Result<T, Error>,
     ) -> Result<T> {
-        let (host, id) = name::choose(self.hostnqn.clone(), self.hostid, Path::new(NAMES))?;
-        let mut options =
-            Options { timeout_ms: self.timeout * 1000, ..Options::new(host, id.into_bytes(), subsystem) };
-        self.keys
-            .apply(&mut options)?
-            .iter()
-            .for_each(|warning| output::remark(&format!("warning: {warning}")));
+        let (host, id) = names(self.hostnqn.clone(), self.hostid)?;
+        let mut options = Options::new(host, id.into_bytes(), subsystem);
+        options.timeout_ms = self.timeout * 1000;
+        for warning in self.keys.apply(&mut options)? {
+            output::remark(&format!("warning: {warning}"));
+        }
+        let is_rdma = self.transport == "rdma";
         let mut targets = resolve(address, default_port)?.into_iter().peekable();
-        while let Some(target) = targets.next() {
-            let is_rdma = self.transport == "rdma";
+        loop {
+            let target = targets.next().expect("there is at least one, and the last ends the loop");
             match question(if is_rdma { Link::rdma() } else { Link::kernel() }, target, &options) {
                 Ok(answer) => return Ok(answer),
                 Err(Error::Connection(_)) if targets.peek().is_some() => {}
@@ -77,7 +72,6 @@ impl Inquiry {
                 Err(error) => bail!("{target}: {error}{}", hint(&error, &options)),
             }
         }
-        bail!("`{address}` has no address")
     }
 
     fn print(&self, json: serde_json::Value, lines: Vec<String>) -> Result<()> {
@@ -88,40 +82,17 @@ impl Inquiry {
 fn hint(error: &Error, options: &Options) -> String {
     match error {
         Error::Failed { status, .. } if status.code() == Status::CONNECT_INVALID_HOST => {
-            let or =
-                if options.keys.tls.is_empty() { "; one that has a TLS key must come by TLS" } else { "" };
+            let or = if options.tls_key.is_none() { "; one that has a TLS key must come by TLS" } else { "" };
             format!(": this host is {}, and --hostnqn names another{or}", options.host)
         }
-        Error::Authentication(_) if options.keys.dhchap.is_empty() => ": give --dhchap-key-file".into(),
+        Error::Authentication(_) if options.dhchap_key.is_none() => ": give --dhchap-key-file".into(),
         Error::Failed { status, .. } if status.code() == Status::CONNECT_INVALID_PARAMETERS => {
             format!(": {} is probably not served there", options.subsystem)
         }
-        Error::Closed if options.keys.tls.is_empty() => {
+        Error::Closed if options.tls_key.is_none() => {
             ": if the port takes only TLS, give --tls-key-file".into()
         }
         Error::Tls(_) => format!(": is that the key of {}? The target's log may say more", options.host),
         _ => String::new(),
-    }
-}
-
-fn resolve(address: &str, default_port: u16) -> Result<Vec<SocketAddr>> {
-    let bare = address.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(address);
-    let found = match bare.parse::<IpAddr>() {
-        Ok(ip) => return Ok(vec![SocketAddr::new(ip, default_port)]),
-        Err(_) if address.contains(':') => address.to_socket_addrs(),
-        Err(_) => (address, default_port).to_socket_addrs(),
-    };
-    Ok(found.with_context(|| format!("cannot use `{address}` as an address"))?.collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_port_is_optional_in_both_families() {
-        let found = ["127.0.0.1", "127.0.0.1:9", "::1", "[::1]", "[::1]:9"]
-            .map(|address| resolve(address, 8009).unwrap()[0].to_string());
-        assert_eq!(found, ["127.0.0.1:8009", "127.0.0.1:9", "[::1]:8009", "[::1]:8009", "[::1]:9"]);
     }
 }

@@ -31,10 +31,10 @@ struct Writer {
 
 impl Writer {
     fn connect(target: SocketAddr) -> Self {
-        let options =
+        let mut options =
             Options::new("nqn.2026-12.org.example:writer".parse().unwrap(), [1; 16], NQN.parse().unwrap());
-        let host =
-            Host::connect(Link::kernel(), target, &Options { keep_alive_ms: 2000, ..options }).unwrap();
+        options.keep_alive_ms = 2000;
+        let host = Host::connect(Link::kernel(), target, &options).unwrap();
         let mut writer = Self { host, submitted: 0, acknowledged: vec![0; EXTENTS as usize] };
         (0..DEPTH).for_each(|_| writer.submit());
         writer

@@ -4,7 +4,6 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use serde_json::json;
-use shunt_dataplane::config::keys::HostKeys;
 use shunt_dataplane::host::{Error, Host, Link, Op, Options};
 
 use crate::keys::{HOST, change, closed_site, make};
@@ -12,13 +11,9 @@ use crate::support::{NQN, Site, assert_has, eventually};
 
 /// `key` is of either kind, or empty.
 pub fn connect(site: &Site, key: &str) -> Result<Host, Error> {
-    let keys = HostKeys {
-        dhchap: Vec::from_iter(key.parse()),
-        tls: Vec::from_iter(key.parse()),
-        ..HostKeys::default()
-    };
-    let options = Options::new(HOST.parse().unwrap(), [1; 16], NQN.parse().unwrap());
-    let options = Options { keys, keep_alive_ms: 0, reconnect_ms: 0, ..options };
+    let mut options = Options::new(HOST.parse().unwrap(), [1; 16], NQN.parse().unwrap());
+    (options.dhchap_key, options.tls_key) = (key.parse().ok(), key.parse().ok());
+    (options.keep_alive_ms, options.reconnect_ms) = (0, 0);
     Host::connect(Link::kernel(), (Ipv4Addr::LOCALHOST, site.port).into(), &options)
 }
 

@@ -1,6 +1,6 @@
 //! The ways to a target.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
@@ -13,7 +13,7 @@ use shunt_netstack::{MAX_CORES, Pool, Region, Stack, StackConfig};
 use super::carrier::{Carrier, HOST_FRAMES};
 use super::rdma::{self, rdma_carrier};
 use super::tcp::carrier;
-use crate::config::{Loop, XdpConfig};
+use crate::config::{Interface, Loop, XdpConfig};
 use crate::rdma::dialer::SystemDialer;
 use crate::runtime::{random_secret, stack_address, xdp_options};
 
@@ -21,6 +21,35 @@ type Opener = Box<dyn FnOnce(SocketAddr) -> Result<Box<dyn Carrier>, Error> + Se
 
 /// What carries one host's connections. It can be sent to the thread that will run the host.
 pub struct Link(Opener);
+
+/// A host's place on the network, for [`Link::xdp`]. Start with [`new`](Self::new).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct XdpOptions {
+    /// The NIC's name.
+    pub interface: String,
+    /// The host's own, which neither the kernel nor any other machine may have.
+    pub address: IpAddr,
+    /// Of the address's network, in bits.
+    pub prefix_len: u8,
+    /// The router, for a target outside that network.
+    pub gateway: Option<IpAddr>,
+    /// The 802.1Q id.
+    pub vlan: Option<u16>,
+}
+
+impl XdpOptions {
+    /// With no gateway or VLAN.
+    pub fn new(interface: &str, address: IpAddr, prefix_len: u8) -> Self {
+        Self { interface: interface.into(), address, prefix_len, gateway: None, vlan: None }
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Link").finish_non_exhaustive()
+    }
+}
 
 impl Link {
     /// The kernel's TCP sockets, which need no privilege.
@@ -39,7 +68,8 @@ impl Link {
         }))
     }
 
-    /// To the ports of this process that have `TransportConfig::Loop(place)`, with no network.
+    /// Internal: to the ports of this process that have `TransportConfig::Loop(place)`, with no network.
+    #[doc(hidden)]
     pub fn in_process(place: &Loop) -> Self {
         let place = place.clone();
         Self(Box::new(move |target| {
@@ -48,12 +78,22 @@ impl Link {
         }))
     }
 
-    /// shunt's own TCP on AF_XDP, at an address that the kernel does not have. The interface is taken until the
-    /// last of the `count` links, or its host, is dropped.
+    /// shunt's own TCP on AF_XDP, which needs root. The interface is taken until the last of the `count` links,
+    /// or its host, is dropped.
     ///
     /// Each link has a share of the NIC's queues, and passes on the packets that are another's. So with more than
     /// one, run each on a thread of its own, and poll them all until all have shut down.
-    pub fn xdp(config: &XdpConfig, address: IpAddr, count: usize) -> Result<Vec<Self>, Error> {
+    pub fn xdp(options: &XdpOptions, count: usize) -> Result<Vec<Self>, Error> {
+        let plain = XdpConfig::new(Interface::Name(options.interface.clone()), options.prefix_len);
+        let config = XdpConfig { gateway: options.gateway, vlan: options.vlan, ..plain };
+        Self::on_interface(&config, options.address, count)
+    }
+
+    pub(crate) fn on_interface(
+        config: &XdpConfig,
+        address: IpAddr,
+        count: usize,
+    ) -> Result<Vec<Self>, Error> {
         if config.dhcp || config.backup.is_some() {
             return Err(setup("a host has no DHCP, and no backup interface"));
         } else if !(1..=MAX_CORES).contains(&count) {

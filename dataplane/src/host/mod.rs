@@ -24,34 +24,41 @@
 //! [`poll`]: Host::poll
 //! [`completion`]: Host::completion
 
+#![warn(missing_docs)]
+
+#[doc(hidden)]
+pub mod arguments;
 mod carrier;
-mod key_files;
+mod inquiry;
 mod link;
+mod options;
 mod pump;
 pub(crate) mod rdma;
 mod tcp;
 #[cfg(all(test, feature = "sim"))]
 mod tests;
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-pub use shunt_fabric::Nqn;
 pub use shunt_fabric::host::discovery::{Discovery, Record};
+use shunt_fabric::host::{self as protocol, Initiator};
 pub use shunt_fabric::host::{
-    Buffer, Completion, Controller, Error, Failure, Namespace, Op, Options, Refusal, Refused,
+    Buffer, Completion, Controller, Error, Failure, Namespace, Op, ProtocolError, RawCommand, Refusal,
+    Refused,
 };
-use shunt_fabric::host::{Initiator, discovery, namespaces};
 pub use shunt_fabric::tcp::Digests;
-pub use shunt_fabric::tls::Version as TlsIdentity;
+pub use shunt_fabric::{Nqn, NqnError};
 use shunt_netstack::{MICROSECOND, Nanos};
-pub use shunt_nvme_spec::{Command, Status};
+pub use shunt_nvme_spec::Status;
 
 pub(crate) use self::carrier::Carrier;
 #[cfg(all(test, feature = "sim"))]
 pub(crate) use self::carrier::Recipient;
-pub use self::key_files::KeyFiles;
-pub use self::link::Link;
+pub use self::inquiry::{Subsystem, discover, identify};
+pub use self::link::{Link, XdpOptions};
+pub use self::options::{DhchapKey, Options, TlsIdentity, TlsKey};
 pub(crate) use self::pump::Pump;
 #[cfg(feature = "sim")]
 pub(crate) use self::{carrier::HOST_FRAMES, tcp::carrier};
@@ -70,15 +77,16 @@ impl<B: Buffer> Host<B> {
         if options.io_queues == 0 {
             return Err(Error::Setup("a host needs at least one queue".into()));
         }
-        Self::bring_up(link, target, options.clone())
+        Self::bring_up(link, target, options.for_protocol())
     }
 
-    fn bring_up(link: Link, target: SocketAddr, options: Options) -> Result<Self, Error> {
+    fn bring_up(link: Link, target: SocketAddr, options: protocol::Options) -> Result<Self, Error> {
         let mut host = Self(Pump::new(options, link.open(target)?)?);
         host.block(Nanos::MAX, |initiator| initiator.is_live().then_some(()))?;
         Ok(host)
     }
 
+    /// As it was at the last connection.
     pub fn controller(&self) -> &Controller {
         self.0.initiator.controller()
     }
@@ -131,14 +139,15 @@ impl<B: Buffer> Host<B> {
         }
     }
 
-    /// Polls until a completion is ready or the time is over, and sleeps while nothing arrives.
+    /// Polls until a completion is ready or the time is over, and sleeps while nothing arrives. Returns as
+    /// [`poll`](Self::poll) does.
     pub fn wait(&mut self, time: Duration) -> Result<usize, Error> {
         let until = now().saturating_add(time.as_nanos().try_into().unwrap_or(Nanos::MAX));
         let count = self.block(until, |initiator| Some(initiator.completed()).filter(|&count| count > 0))?;
         Ok(count.unwrap_or(0))
     }
 
-    /// The oldest that is ready.
+    /// Takes the oldest that is ready.
     #[inline]
     pub fn completion(&mut self) -> Option<Completion<B>> {
         self.0.initiator.completion()
@@ -182,10 +191,11 @@ impl<B: Buffer> Host<B> {
             }
         }
     }
+}
 
-    fn ask(&mut self, command: Command) -> Result<Vec<u8>, Error> {
-        self.0.ask(&command, now());
-        self.block(Nanos::MAX, Initiator::answer)?.expect("it waits for as long as it takes")
+impl<B: Buffer> fmt::Debug for Host<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Host").field("namespace", self.namespace()).finish_non_exhaustive()
     }
 }
 
@@ -193,39 +203,4 @@ impl<B: Buffer> Drop for Host<B> {
     fn drop(&mut self) {
         self.0.abandon(now());
     }
-}
-
-/// Reads the discovery log of the subsystem in `options`, which is usually [`Nqn::discovery`]. Referrals are
-/// listed, not followed.
-pub fn discover(link: Link, target: SocketAddr, options: &Options) -> Result<Discovery, Error> {
-    // With a keep-alive timer, it would be asking for a persistent controller.
-    let options = Options { keep_alive_ms: 0, ..options.clone() };
-    visit(link, target, options, |host| discovery::read(|command| host.ask(command)))
-}
-
-/// Describes a controller of the subsystem in `options`, and each namespace that the host can see.
-pub fn identify(
-    link: Link,
-    target: SocketAddr,
-    options: &Options,
-) -> Result<(Controller, Vec<Namespace>), Error> {
-    visit(link, target, options.clone(), |host| {
-        let is_discovery = options.subsystem.is_discovery();
-        let found = if is_discovery { Vec::new() } else { namespaces(|command| host.ask(command))? };
-        Ok((host.controller().clone(), found))
-    })
-}
-
-/// Does `work` on a controller that has no I/O queues.
-fn visit<T>(
-    link: Link,
-    target: SocketAddr,
-    options: Options,
-    work: impl FnOnce(&mut Host) -> Result<T, Error>,
-) -> Result<T, Error> {
-    let mut host = Host::bring_up(link, target, Options { io_queues: 0, reconnect_ms: 0, ..options })?;
-    let found = work(&mut host)?;
-    // Nothing was written, so nothing depends on how this goes.
-    let _ = host.shut_down();
-    Ok(found)
 }

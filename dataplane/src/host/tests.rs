@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use allocation_counter::measure;
+use shunt_fabric::host::Options;
 use shunt_netstack::link::memory::Faults;
 use shunt_netstack::{MILLISECOND, SECOND};
 
@@ -203,7 +204,7 @@ fn a_write_is_retried_only_once_the_silent_controller_has_expired() {
 #[test]
 fn a_raw_command_is_not_sent_twice() {
     let mut rig = Rig::new(options());
-    let raw = Op::Raw(shunt_fabric::host::command::write(0, 0, 8, 9, false));
+    let raw = Op::Raw(shunt_fabric::host::command::write(0, 0, 8, 9, false).into());
     rig.run(raw, pattern(1, PAGE));
     rig.cut.set(true);
     rig.submit(raw, pattern(2, PAGE));
@@ -278,7 +279,7 @@ fn a_bad_data_digest_costs_a_retry_in_either_direction() {
 #[test]
 fn what_cannot_be_sent_is_refused_with_its_buffer() {
     let mut rig = Rig::new(Options { depth: 1, ..options() });
-    let fabrics = Command { opcode: 0x7f, ..Command::default() };
+    let fabrics = RawCommand::new(0x7f);
     for (queue, op, len, why) in [
         (1, Op::Flush, 0, "no such queue"),
         (0, Op::Read { lba: 0 }, 0, "whole number of blocks"),
@@ -287,7 +288,7 @@ fn what_cannot_be_sent_is_refused_with_its_buffer() {
         (0, Op::Trim { lba: 0, blocks: 0 }, 0, "at least one block"),
         (0, Op::WriteZeroes { lba: 0, blocks: 65_537 }, 0, "1 to 65,536"),
         (0, Op::Raw(fabrics), 0, "the host's own"),
-        (0, Op::Raw(Command::default()), 512, "does not move data"),
+        (0, Op::Raw(RawCommand::new(0)), 512, "does not move data"),
     ] {
         let refused = rig.host.initiator.submit(queue, op, vec![0; len], 0).unwrap_err();
         assert!(refused.to_string().contains(why) && refused.buffer.len() == len, "{op:?}: {refused}");

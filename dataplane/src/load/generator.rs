@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::rc::Rc;
 
 use hdrhistogram::Histogram;
+use shunt_fabric::host::Options;
 use shunt_netstack::Nanos;
 
 use super::worker::Worker;
@@ -11,7 +12,7 @@ use super::{LoadConfig, LoadReport};
 use crate::Error;
 use crate::control::summarise;
 use crate::engine::histogram;
-use crate::host::{self, Carrier, Completion, Digests, Options, Pump};
+use crate::host::{self, Carrier, Completion, Digests, Pump};
 
 /// When verifying, each worker keeps to this many extents, so that most reads find one that was written.
 const VERIFIED_EXTENTS: u64 = 256;

@@ -116,7 +116,7 @@ fn run(config: &LoadConfig, stop: &AtomicBool, started: mpsc::Sender<()>) -> Res
             .map_err(|error| Error::general(format!("cannot run the load on CPU {cpu}: {error}")))?;
     }
     let link = match &config.link {
-        Some((xdp, address)) => Link::xdp(xdp, *address, 1).map_err(Error::general)?.remove(0),
+        Some((xdp, address)) => Link::on_interface(xdp, *address, 1).map_err(Error::general)?.remove(0),
         None => Link::kernel(),
     };
     let seed = u128::from_ne_bytes(random_secret()?) as u64;

@@ -1,6 +1,6 @@
 //! DH-HMAC-CHAP through the whole target: who gets in, and that each refusal is counted and logged.
 
-use shunt_dataplane::host::{Host as RealHost, Link};
+use shunt_dataplane::host::{self, Link};
 use shunt_dataplane::sim::SimHost;
 use shunt_dataplane::{Target, sim};
 use shunt_fabric::auth::{Failure, Group};
@@ -146,7 +146,7 @@ fn our_host_authenticates_when_it_reconnects_and_gives_up_once_its_key_is_refuse
     assert_serves_own_host(&mut rig, &mut host, 2);
     give(&mut rig, &named, keys(&[3], &[2]));
     run_until(&mut rig, &mut host, |host| host.initiator().ending().is_some());
-    assert_eq!(host.initiator().ending(), Some(&Error::Authentication(Failure::Refused(1))));
+    assert_eq!(host.initiator().ending(), Some(&Error::from(Failure::Refused(1))));
 }
 
 #[test]
@@ -154,7 +154,7 @@ fn no_key_a_wrong_key_and_another_hosts_key_are_refused() {
     let (mut rig, _drive) = Rig::with_drive(2);
     let (alice, bob) = (keyed_host(&mut rig, keys(&[1], &[])), keyed_host(&mut rig, keys(&[4], &[])));
     let (queue, outcome) = log_in(&mut rig, &holding(&alice, keys(&[], &[])), ANY_CONTROLLER, 0);
-    assert_eq!(outcome, Err(Error::Authentication(Failure::NoKey)));
+    assert_eq!(outcome, Err(Error::from(Failure::NoKey)));
     rig.reset(queue);
     assert_reported(&mut rig, 1, &alice, 0, Failure::Abandoned);
 
@@ -162,7 +162,7 @@ fn no_key_a_wrong_key_and_another_hosts_key_are_refused() {
     untransformed.dhchap[0].transform = None;
     for (held, count) in [keys(&[5], &[]), bob.options.keys.clone(), untransformed].into_iter().zip(2..) {
         let (queue, outcome) = log_in(&mut rig, &holding(&alice, held), ANY_CONTROLLER, 0);
-        assert_eq!(outcome, Err(Error::Authentication(Failure::Refused(1))));
+        assert_eq!(outcome, Err(Error::from(Failure::Refused(1))));
         assert_reported(&mut rig, count, &alice, 0, Failure::WrongResponse);
         assert!(rig[queue].has_ended && rig.world.snapshot().controllers.is_empty());
     }
@@ -187,10 +187,7 @@ fn a_replayed_response_is_refused() {
             let answer = rig.run(second, login.command().0, data);
             login.complete(answer.status, answer.result, &answer.data)
         };
-        assert_eq!(
-            Vec::from_iter(recording.iter().map(replay))[4],
-            Err(Error::Authentication(Failure::Refused(1)))
-        );
+        assert_eq!(Vec::from_iter(recording.iter().map(replay))[4], Err(Error::from(Failure::Refused(1))));
         assert_reported(&mut rig, count, &host, 0, Failure::WrongResponse);
         assert!(rig[second].has_ended && !rig[first].has_ended);
     }
@@ -267,15 +264,16 @@ fn a_queue_that_has_not_authenticated_gets_only_a_few_buffers() {
 fn many_queues_authenticate_at_once_through_the_real_worker() {
     let folder = tempfile::tempdir().unwrap();
     let mut config = loopback::config(folder.path(), Vec::new());
-    let (address, mut options) =
-        (loopback::address(&config), Options::new(sim::load(1).host, [1; 16], sim::subsystem()));
-    (options.io_queues, options.keys) = (32, keys(&[1], &[2]));
-    config.subsystems[0].host_keys.insert(options.host.clone(), options.keys.clone());
+    let address = loopback::address(&config);
+    let mut options = host::Options::new(sim::load(1).host, [1; 16], sim::subsystem());
+    let held = |seed| Some(key(seed).reveal().parse::<host::DhchapKey>().unwrap());
+    (options.io_queues, options.dhchap_key, options.dhchap_ctrl_key) = (32, held(1), held(2));
+    config.subsystems[0].host_keys.insert(options.host.clone(), keys(&[1], &[2]));
     let target = Target::start(&config).unwrap();
     let connect =
-        |options: &Options| RealHost::<Vec<u8>>::connect(Link::kernel(), address, options).map(drop);
+        |options: &host::Options| host::Host::<Vec<u8>>::connect(Link::kernel(), address, options).map(drop);
     assert_eq!(connect(&options), Ok(()));
-    options.keys = keys(&[3], &[2]);
-    assert_eq!(connect(&options), Err(Error::Authentication(Failure::Refused(1))));
+    options.dhchap_key = held(3);
+    assert_eq!(connect(&options), Err(Error::from(Failure::Refused(1))));
     assert_eq!(target.monitor().snapshot().unwrap().totals.auth_failures, 1);
 }

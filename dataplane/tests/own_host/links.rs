@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use shunt_dataplane::config::*;
-use shunt_dataplane::host::{self, Error, Failure, Host, Link, Op, Options, Status};
+use shunt_dataplane::host::{self, Error, Failure, Host, Link, Op, Status, Subsystem, XdpOptions};
 use shunt_dataplane::{Target, sim};
 use uuid::Uuid;
 
@@ -24,12 +24,14 @@ fn on_loop() -> (Loop, Config) {
 fn tour(config: &Config, link: impl Fn() -> Link) {
     let target = Target::start(config).unwrap();
     let address = SocketAddr::new(config.ports[0].address, config.ports[0].port);
-    let log = host::discover(link(), address, &Options { subsystem: Nqn::discovery(), ..options() }).unwrap();
+    let mut asking = options();
+    asking.subsystem = Nqn::discovery();
+    let log = host::discover(link(), address, &asking).unwrap();
     let record = log.records.iter().find(|record| record.kind == "nvm").unwrap();
     assert_eq!(format!("{}:{}", record.address, record.service), address.to_string());
     assert_eq!((record.nqn.as_str(), record.transport), (sim::subsystem().as_str(), "tcp"));
 
-    let (controller, namespaces) = host::identify(link(), address, &options()).unwrap();
+    let Subsystem { controller, namespaces, .. } = host::identify(link(), address, &options()).unwrap();
     assert_eq!((controller.max_transfer, controller.max_in_capsule), (128 << 10, 8192));
     assert_eq!((namespaces[0].blocks, namespaces[0].uuid), (32 << 10, Some(1u128.to_be_bytes())));
 
@@ -64,9 +66,9 @@ fn over_kernel_sockets() {
 #[test]
 fn over_af_xdp_at_both_ends() {
     let Some(veth) = Veth::new(1500, 1) else { return };
-    let end = |name: &str| XdpConfig::new(Interface::Name(name.into()), 24);
-    let link = || veth.far(|| Link::xdp(&end(FAR), [192, 0, 2, 20].into(), 1)).unwrap().remove(0);
-    tour(&config(TransportConfig::Xdp(end(NEAR)), ADDRESS), link);
+    let link =
+        || veth.far(|| Link::xdp(&XdpOptions::new(FAR, [192, 0, 2, 20].into(), 24), 1)).unwrap().remove(0);
+    tour(&config(TransportConfig::Xdp(XdpConfig::new(Interface::Name(NEAR.into()), 24)), ADDRESS), link);
 }
 
 #[test]
@@ -74,7 +76,7 @@ fn two_hosts_share_an_interface_against_the_kernels_tcp() {
     let Some(veth) = Veth::new(1500, 2) else { return };
     let address = SocketAddr::new(FAR_V4.parse().unwrap(), 4420);
     let _target = veth.far(|| Target::start(&config(TransportConfig::Kernel, address))).unwrap();
-    let links = Link::xdp(&XdpConfig::new(Interface::Name(NEAR.into()), 24), ADDRESS.ip(), 2).unwrap();
+    let links = Link::xdp(&XdpOptions::new(NEAR, ADDRESS.ip(), 24), 2).unwrap();
     let (finished, start) = (&AtomicUsize::new(0), Instant::now());
     thread::scope(|scope| {
         for (job, link) in (0..).zip(links) {
@@ -96,8 +98,9 @@ fn two_hosts_share_an_interface_against_the_kernels_tcp() {
 fn restart(change: impl FnOnce(&mut SubsystemConfig)) -> (Host, Result<u64, Failure>, Target) {
     let (place, mut config) = on_loop();
     let target = Target::start(&config).unwrap();
+    let mut options = options();
     // The retry waits for three of these.
-    let options = Options { keep_alive_ms: 3000, ..options() };
+    options.keep_alive_ms = 3000;
     let mut host = Host::connect(Link::in_process(&place), ADDRESS, &options).unwrap();
     target.stop().unwrap();
     host.submit(0, Op::Write { lba: 0, fua: false }, pattern(1, 4096), 0).unwrap();

@@ -1,5 +1,6 @@
 //! The public host on real threads: over the loop, kernel sockets and AF_XDP, and against targets that misbehave.
 
+mod api;
 mod links;
 mod rig;
 mod strangers;

@@ -16,8 +16,10 @@ pub fn config(transport: TransportConfig, address: SocketAddr) -> Config {
 }
 
 pub fn options() -> Options {
-    let options = Options::new("nqn.2026-12.org.example:host".parse().unwrap(), [1; 16], sim::subsystem());
-    Options { io_queues: 3, digests: Digests { header: true, data: true }, ..options }
+    let mut options =
+        Options::new("nqn.2026-12.org.example:host".parse().unwrap(), [1; 16], sim::subsystem());
+    (options.io_queues, options.digests) = (3, Digests { header: true, data: true });
+    options
 }
 
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {

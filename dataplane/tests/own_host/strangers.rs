@@ -20,7 +20,8 @@ fn meet(answer: &[u8], timeout_ms: u32) -> (String, Vec<u8>) {
             let _ = stream.read_to_end(&mut rest);
             rest
         });
-        let options = Options { timeout_ms, digests: Digests::default(), ..options() };
+        let mut options = options();
+        (options.timeout_ms, options.digests) = (timeout_ms, Digests::default());
         let error = Host::<Vec<u8>>::connect(Link::kernel(), address, &options).err().unwrap();
         (error.to_string(), server.join().unwrap())
     })
@@ -56,13 +57,16 @@ fn silence_times_out() {
 
 #[test]
 fn bad_options_are_named_before_anything_is_opened() {
-    for (options, why) in [
-        (Options { io_queues: 0, ..options() }, "at least one queue"),
-        (Options { io_queues: 1025, ..options() }, "at most 1024 queues"),
-        (Options { depth: 0, ..options() }, "1 to 4096"),
-        (Options { timeout_ms: 0, ..options() }, "timeout"),
-        (Options { nsid: Some(0), ..options() }, "not the id of a namespace"),
-    ] {
+    let mistakes: [(fn(&mut Options), _); 5] = [
+        (|options| options.io_queues = 0, "at least one queue"),
+        (|options| options.io_queues = 1025, "at most 1024 queues"),
+        (|options| options.depth = 0, "1 to 4096"),
+        (|options| options.timeout_ms = 0, "timeout"),
+        (|options| options.nsid = Some(0), "not the id of a namespace"),
+    ];
+    for (mistake, why) in mistakes {
+        let mut options = options();
+        mistake(&mut options);
         let link = Link::in_process(&Default::default());
         let error = Host::<Vec<u8>>::connect(link, (Ipv4Addr::LOCALHOST, 1).into(), &options).err().unwrap();
         assert!(error.to_string().contains(why), "{error}");

@@ -5,10 +5,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use allocation_counter::measure;
-use shunt_dataplane::host::{Error, Op, Options};
 use shunt_dataplane::load::LoadConfig;
 use shunt_dataplane::sim::{self, Addressing, Pace, SimConfig, SimDrive, SimHost, Storage, World};
 use shunt_dataplane::stats::Snapshot;
+use shunt_fabric::host::{Error, Op, Options};
 use shunt_fabric::keys::Hash;
 use shunt_netstack::link::memory::Faults;
 use shunt_netstack::{MICROSECOND, MILLISECOND, SECOND};

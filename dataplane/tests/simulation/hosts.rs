@@ -161,7 +161,7 @@ impl Host {
         }
         if let Some(error) = ending.filter(|_| self.returns.is_none()) {
             let is_expected = match error {
-                Error::Transport(_) => self.has_digests(),
+                Error::Protocol(_) => self.has_digests(),
                 Error::Setup(_)
                 | Error::Unsupported(_)
                 | Error::NamespaceChanged
@@ -230,7 +230,9 @@ impl Host {
     ) -> CommandId {
         let (id, _) = self.begin(now, model, Action::Reservation, 0..0);
         let (queue, initiator) = self.any_queue();
-        initiator.submit(queue, Op::Raw(command), keys.map(u64::to_le_bytes).concat(), id as u64).unwrap();
+        initiator
+            .submit(queue, Op::Raw(command.into()), keys.map(u64::to_le_bytes).concat(), id as u64)
+            .unwrap();
         id
     }
 
@@ -248,7 +250,7 @@ impl Host {
         command.set_slba(to);
         let list: Vec<_> = starts.iter().map(|&start| CopyRange::new(start, count as u32)).collect();
         let (queue, initiator) = self.any_queue();
-        initiator.submit(queue, Op::Raw(command), list.as_bytes().to_vec(), id as u64).unwrap();
+        initiator.submit(queue, Op::Raw(command.into()), list.as_bytes().to_vec(), id as u64).unwrap();
         id
     }
 

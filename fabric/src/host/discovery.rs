@@ -12,12 +12,13 @@ const RECORDS_AT_ONCE: u64 = 8;
 const MAX_RECORDS: u64 = 65_536;
 const ATTEMPTS: usize = 10;
 
-/// The log as it was at one moment.
+/// The discovery log as it was at one moment.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Discovery {
     /// Changes whenever the log does.
     pub generation: u64,
+    /// In the log's order.
     pub records: Vec<Record>,
 }
 
@@ -27,13 +28,17 @@ pub struct Discovery {
 pub struct Record {
     /// `nvm`, `referral` (to another discovery service), `discovery` (this one) or `unknown`.
     pub kind: &'static str,
+    /// The subsystem's name.
     pub nqn: String,
     /// `tcp`, `rdma`, `fc`, `loop` or `unknown`.
     pub transport: &'static str,
+    /// For TCP and RDMA, an IP address.
     pub address: String,
-    /// For TCP, the port number.
+    /// For TCP and RDMA, the port number.
     pub service: String,
+    /// The target's own number for the port.
     pub port_id: u16,
+    /// Whether the port takes only a secure channel, which on TCP is TLS.
     pub needs_secure_channel: bool,
 }
 

@@ -13,13 +13,17 @@ const MAX_NAMESPACES: usize = 65_536;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Controller {
+    /// Unique within its subsystem.
     pub id: u16,
+    /// The subsystem's model name.
     pub model: String,
+    /// The subsystem's serial number.
     pub serial: String,
+    /// The subsystem's firmware revision.
     pub firmware: String,
     /// Of the specification, such as `2.0.0`.
     pub version: String,
-    /// How many were granted.
+    /// How many I/O queues it granted.
     pub io_queues: u16,
     /// The most commands that the target takes on one queue.
     pub max_depth: u16,
@@ -38,17 +42,25 @@ pub struct Controller {
     pub(super) has_descriptors: bool,
 }
 
+/// A namespace, as Identify describes it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Namespace {
+    /// Its id within the subsystem.
     pub nsid: u32,
+    /// In bytes, and a power of two.
     pub block_size: u32,
+    /// Its size.
     pub blocks: u64,
     /// Bytes with each block. The host does no I/O to a namespace that has any.
     pub metadata_size: u16,
+    /// Whether it is write protected.
     pub read_only: bool,
+    /// Its UUID, if it has one.
     pub uuid: Option<[u8; 16]>,
+    /// Its NGUID, if it has one.
     pub nguid: Option<[u8; 16]>,
+    /// Its EUI-64, if it has one.
     pub eui64: Option<[u8; 8]>,
 }
 

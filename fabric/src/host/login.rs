@@ -40,7 +40,7 @@ impl Login {
 
     /// What it is about to tell the controller. Linux's target then hangs up without an answer.
     pub(super) fn objection(&self) -> Option<Error> {
-        self.prover.failure().map(Error::Authentication)
+        self.prover.failure().map(Error::from)
     }
 
     /// Returns the controller's id once the queue is ready for use.
@@ -60,7 +60,7 @@ impl Login {
             Move::Send(data) => (command::authentication(fabrics::AUTH_SEND, data.len() as u32), data),
             Move::Receive => (command::authentication(fabrics::AUTH_RECEIVE, RECEIVE_LEN), Vec::new()),
             Move::End(outcome) => {
-                return outcome.map(|()| Some(self.controller)).map_err(Error::Authentication);
+                return outcome.map(|()| Some(self.controller)).map_err(Error::from);
             }
         };
         Ok(None)

@@ -9,22 +9,24 @@ mod bringup;
 pub mod command;
 mod connection;
 pub mod discovery;
+mod error;
 mod identity;
 mod initiator;
 mod io_queue;
 mod login;
+mod op;
 mod request;
 
-use shunt_nvme_spec::Status;
-
 pub use admin_queue::AdminQueue;
+use error::support;
+pub use error::{Error, ProtocolError};
 pub use identity::{Controller, Namespace, namespaces};
 pub use initiator::Initiator;
 pub use login::Login;
-pub use request::{Buffer, Completion, Failure, Op, Refusal, Refused};
+pub use op::{Buffer, Completion, Failure, Op, RawCommand, Refusal, Refused};
 
 use crate::keys::HostKeys;
-use crate::tcp::{Digests, Fatal, Fault, Output};
+use crate::tcp::{Digests, Output};
 use crate::{Nqn, Transport, rdma, tls};
 
 const MILLISECOND: u64 = 1_000_000;
@@ -61,7 +63,6 @@ pub struct Options {
     /// The form of its PSK identity. SPDK's target knows only version 0.
     pub tls_identity: tls::Version,
     /// The link sets it.
-    #[doc(hidden)]
     pub transport: Transport,
 }
 
@@ -137,56 +138,4 @@ impl Output for Stream<'_> {
     fn write(&mut self, bytes: &[u8]) {
         self.0.write(self.1, bytes);
     }
-}
-
-/// Why a controller could not be had, or was lost. It holds no text from the target.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// The options or the link are unusable.
-    #[error("{0}")]
-    Setup(String),
-    #[error("the connection failed: {0}")]
-    Connection(String),
-    #[error("TLS with the target failed: {0}")]
-    Tls(String),
-    #[error("the target closed the connection")]
-    Closed,
-    #[error(transparent)]
-    Transport(#[from] Fatal),
-    #[error("{step} failed: {status}")]
-    Failed { step: &'static str, status: Status },
-    #[error("authentication failed: {0}")]
-    Authentication(crate::auth::Failure),
-    #[error("{0} timed out")]
-    TimedOut(&'static str),
-    #[error("the controller reports a fatal error")]
-    ControllerFatal,
-    #[error("the subsystem has no such namespace")]
-    NoNamespace,
-    #[error("the namespace is not the one that was there before the connection was lost")]
-    NamespaceChanged,
-    #[error("unsupported controller: {0}")]
-    Unsupported(&'static str),
-    #[error("the controller has been shut down")]
-    ShutDown,
-}
-
-impl Error {
-    /// Whether connecting again cannot help.
-    fn is_final(&self) -> bool {
-        match self {
-            Self::Failed { status, .. } => status.has_dnr(),
-            Self::Authentication(_) | Self::Transport(Fatal::Capsule(_)) => true,
-            Self::Transport(Fatal::Sent(fault) | Fatal::Received(fault)) => {
-                !matches!(fault, Fault::HeaderDigest(_))
-            }
-            Self::Setup(_) | Self::NamespaceChanged | Self::Unsupported(_) | Self::ShutDown => true,
-            _ => false,
-        }
-    }
-}
-
-fn support(condition: bool, otherwise: &'static str) -> Result<(), Error> {
-    if condition { Ok(()) } else { Err(Error::Unsupported(otherwise)) }
 }

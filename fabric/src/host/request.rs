@@ -2,107 +2,13 @@
 
 use std::collections::VecDeque;
 
-use shunt_nvme_spec::nvm::{DSM_DEALLOCATE, DsmRange, FUSE_FIRST, FUSE_SECOND, MAX_BLOCKS};
+use shunt_nvme_spec::Command;
+use shunt_nvme_spec::nvm::{DSM_DEALLOCATE, DsmRange, MAX_BLOCKS};
 use shunt_nvme_spec::opcode::{self, TO_CONTROLLER, TO_HOST, nvm};
-use shunt_nvme_spec::{Command, Status};
 use zerocopy::IntoBytes;
 
-use super::{Controller, Namespace, Options, command};
+use super::{Buffer, Completion, Controller, Failure, Namespace, Op, Options, Refusal, command};
 use crate::capsule::direction;
-
-/// A command's memory. The host owns it until the completion gives it back, and no device or socket ever
-/// points into it. `Vec<u8>`, `Box<[u8]>` and `&mut [u8]` are buffers.
-pub trait Buffer {
-    /// What is sent. Its length, which must not change, is also that of a read.
-    fn bytes(&self) -> &[u8];
-    /// Takes the next piece of a read. A read that is retried starts again at 0.
-    fn store(&mut self, offset: usize, piece: &[u8]);
-}
-
-impl<T: AsRef<[u8]> + AsMut<[u8]>> Buffer for T {
-    #[inline]
-    fn bytes(&self) -> &[u8] {
-        self.as_ref()
-    }
-
-    #[inline]
-    fn store(&mut self, offset: usize, piece: &[u8]) {
-        self.as_mut()[offset..][..piece.len()].copy_from_slice(piece);
-    }
-}
-
-/// Reads, writes and compares cover the whole buffer. Flush, trim and write zeroes ignore it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Op {
-    Read {
-        lba: u64,
-    },
-    /// With `fua` it completes only once the data is on the media.
-    Write {
-        lba: u64,
-        fua: bool,
-    },
-    Compare {
-        lba: u64,
-    },
-    Flush,
-    Trim {
-        lba: u64,
-        blocks: u32,
-    },
-    /// Up to 65,536 blocks.
-    WriteZeroes {
-        lba: u64,
-        blocks: u32,
-    },
-    /// Any I/O command, which moves the buffer the way that its opcode says. The host fills in its id, its data
-    /// pointer and an NSID of 0, and never sends it twice.
-    Raw(Command),
-}
-
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Completion<B> {
-    pub tag: u64,
-    pub queue: usize,
-    /// After a read that failed, it may hold anything.
-    pub buffer: B,
-    /// Dwords 0 and 1 of the answer.
-    pub result: Result<u64, Failure>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Failure {
-    #[error("{0}")]
-    Status(Status),
-    #[error("the controller was lost, and the command may or may not have run")]
-    Interrupted,
-}
-
-/// A command that was not taken, with its buffer.
-#[derive(thiserror::Error)]
-#[error("{reason}")]
-pub struct Refused<B> {
-    pub reason: Refusal,
-    pub buffer: B,
-}
-
-impl<B> std::fmt::Debug for Refused<B> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.reason.fmt(f)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    #[error("the queue is full")]
-    Full,
-    #[error("{0}")]
-    Invalid(&'static str),
-    #[error("the host has no controller")]
-    Ended,
-}
 
 fn require(condition: bool, otherwise: &'static str) -> Result<(), Refusal> {
     if condition { Ok(()) } else { Err(Refusal::Invalid(otherwise)) }
@@ -150,12 +56,10 @@ impl Prepared {
             }
             Op::Raw(raw) => {
                 require(raw.opcode != opcode::FABRICS, "Fabrics commands are the host's own")?;
-                require(raw.flags & (FUSE_FIRST | FUSE_SECOND) == 0, "a raw command cannot be fused")?;
-                let moves_data = matches!(direction(&raw), TO_HOST | TO_CONTROLLER);
+                let command = raw.build(nsid, bytes()?);
+                let moves_data = matches!(direction(&command), TO_HOST | TO_CONTROLLER);
                 require(len == 0 || moves_data, "the opcode does not move data one way")?;
-                let blank =
-                    command::new(raw.opcode, if raw.nsid == 0 { nsid } else { raw.nsid.get() }, bytes()?);
-                Command { flags: blank.flags, nsid: blank.nsid, data: blank.data, ..raw }
+                command
             }
         };
         Ok(Self { command, range, repeatable: !matches!(op, Op::Raw(_)) })

@@ -139,15 +139,13 @@ impl Deposit {
 }
 
 fn connect() -> Result<Host> {
-    let options = Options {
-        digests: Digests { header: true, data: true },
-        // An emulated CPU may keep either end waiting for long.
-        keep_alive_ms: 120_000,
-        reconnect_ms: 0,
-        // All of a deposit is submitted at once.
-        depth: 128,
-        ..Options::new("nqn.2026-12.org.example:outside".parse()?, [7; 16], nqn(SUBSYSTEM).parse()?)
-    };
+    let mut options =
+        Options::new("nqn.2026-12.org.example:outside".parse()?, [7; 16], nqn(SUBSYSTEM).parse()?);
+    options.digests = Digests { header: true, data: true };
+    // An emulated CPU may keep either end waiting for long.
+    (options.keep_alive_ms, options.reconnect_ms) = (120_000, 0);
+    // All of a deposit is submitted at once.
+    options.depth = 128;
     Ok(Host::connect(Link::kernel(), SocketAddr::new(SHUNT_ADDRESS.parse()?, IO_PORT), &options)?)
 }
 

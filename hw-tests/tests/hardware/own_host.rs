@@ -113,13 +113,9 @@ fn connect(header: bool, data: bool, sq_flow_control: bool) -> Result<Host> {
 }
 
 fn connect_with(digests: Digests, sq_flow_control: bool, keep_alive_ms: u32) -> Result<Host> {
-    let options = Options {
-        io_queues: QUEUES as u16,
-        digests,
-        sq_flow_control,
-        keep_alive_ms,
-        ..Options::new("nqn.2026-12.org.example:own".parse()?, [7; 16], NQN.parse()?)
-    };
+    let mut options = Options::new("nqn.2026-12.org.example:own".parse()?, [7; 16], NQN.parse()?);
+    (options.io_queues, options.digests) = (QUEUES as u16, digests);
+    (options.sq_flow_control, options.keep_alive_ms) = (sq_flow_control, keep_alive_ms);
     Ok(Host::connect(Link::kernel(), ADDRESS, &options)?)
 }
 
@@ -286,7 +282,7 @@ fn it_authenticates_to_the_kernels_target(lab: &mut Lab) -> Result<()> {
     symlink(&host, subsystem.join("allowed_hosts").join(HOST))?;
     let connect = |key: &str, controller_key: &str| {
         let mut options = Options::new(HOST.parse()?, [7; 16], NQN.parse()?);
-        (options.keys.dhchap, options.keys.dhchap_ctrl) = (vec![key.parse()?], vec![controller_key.parse()?]);
+        (options.dhchap_key, options.dhchap_ctrl_key) = (Some(key.parse()?), Some(controller_key.parse()?));
         options.keep_alive_ms = 120_000;
         anyhow::Ok(Host::connect(Link::kernel(), ADDRESS, &options))
     };

@@ -237,20 +237,18 @@ fn address(ip: &str) -> Result<SocketAddr> {
 }
 
 /// An emulated CPU may keep the test from polling for long.
-fn patient(options: Options) -> Options {
-    Options { keep_alive_ms: 120_000, reconnect_ms: 0, ..options }
+fn patient(mut options: Options) -> Options {
+    (options.keep_alive_ms, options.reconnect_ms) = (120_000, 0);
+    options
 }
 
 fn our_host_verifies_against_the_kernels_target(lab: &mut Lab) -> Result<()> {
     lab.use_rdma()?;
     let nvmet = Nvmet::start_on(lab, "rdma", address(HOST_ADDRESS)?)?;
-    let options = Options::new("nqn.2026-12.org.example:own".parse()?, [7; 16], NQN.parse()?);
-    let options = Options { io_queues: own_host::QUEUES as u16, ..patient(options) };
-    let log = host::discover(
-        Link::rdma(),
-        address(HOST_ADDRESS)?,
-        &Options { subsystem: host::Nqn::discovery(), ..options.clone() },
-    )?;
+    let name = "nqn.2026-12.org.example:own".parse()?;
+    let mut options = patient(Options::new(name, [7; 16], host::Nqn::discovery()));
+    let log = host::discover(Link::rdma(), address(HOST_ADDRESS)?, &options)?;
+    (options.subsystem, options.io_queues) = (NQN.parse()?, own_host::QUEUES as u16);
     ensure!(format!("{log:?}").contains(NQN), "{log:?}");
     let mut own = host::Host::connect(Link::rdma(), address(HOST_ADDRESS)?, &options)?;
     let [ours, theirs] = [(); 2].map(|()| fresh_bytes(2 << 20));

@@ -1,5 +1,7 @@
 //! NVMe's data layouts and status codes.
 //!
+//! This crate is internal to shunt, and may change in any release.
+//!
 //! Every layout is little-endian by type and has no alignment, so it can be viewed in place in any buffer.
 
 #![no_std]

@@ -54,7 +54,7 @@ impl Status {
 macro_rules! status_codes {
     ($($code:literal $name:ident $text:literal,)*) => {
         impl Status {
-            $(pub const $name: Self = Self($code);)*
+            $(#[doc = concat!(stringify!($code), ": ", $text, ".")] pub const $name: Self = Self($code);)*
 
             fn text(self) -> &'static str {
                 match self.0 & CODE_MASK {

@@ -9,7 +9,6 @@ use crate::host::io_queue::IoQueue;
 use crate::host::{AdminQueue, Buffer, Error, Failure, MILLISECOND, Network, Stream};
 use crate::limits::MIN_ADMIN_QUEUE_SIZE;
 use crate::rdma::Request;
-use crate::tcp::Fatal;
 
 const FIRST_PAUSE: u64 = 100 * MILLISECOND;
 const LONGEST_PAUSE: u64 = 5_000 * MILLISECOND;
@@ -198,7 +197,7 @@ impl<B: Buffer> Initiator<B> {
         if self.ending().is_some() {
             return;
         }
-        if matches!(error, Error::Transport(Fatal::Sent(_))) {
+        if error.has_last_words() {
             net.last_words(now);
         }
         let was_writing = self.close_queues(net);

@@ -202,7 +202,7 @@ fn the_controllers_own_challenge_is_not_answered() {
 fn a_host_with_a_controller_key_accepts_only_a_controller_that_proves_it() {
     let mutual = keys(&[1], &[2]);
     let refusal = |rig: &mut Rig| (Dialogue::new(rig, &mutual, ANY, 0).finish(rig), failures(rig));
-    let failed = |hosts, targets| (Err(Error::Authentication(hosts)), vec![targets]);
+    let failed = |hosts, targets| (Err(Error::from(hosts)), vec![targets]);
     assert_eq!(refusal(&mut keyed(keys(&[1], &[3]))), failed(Failure::WrongResponse, Failure::Refused(1)));
     assert_eq!(refusal(&mut keyed(keys(&[1], &[]))), failed(Failure::Refused(1), Failure::NoControllerKey));
     assert_eq!(refusal(&mut Rig::new()), failed(Failure::Refused(1), Failure::NoKey));
@@ -212,7 +212,7 @@ fn a_host_with_a_controller_key_accepts_only_a_controller_that_proves_it() {
     let mut success = dialogue.ask(&mut rig);
     success.data[8] = 0;
     assert_eq!(dialogue.hear(&success), Ok(None));
-    assert_eq!(dialogue.finish(&mut rig), Err(Error::Authentication(Failure::NoResponse)));
+    assert_eq!(dialogue.finish(&mut rig), Err(Error::from(Failure::NoResponse)));
     assert!(rig.bindings.is_empty());
 }
 
@@ -346,7 +346,7 @@ fn failing_to_authenticate_again_ends_the_controller() {
         let mut rig = keyed(keys(&[1], &[]));
         let (_, [admin, io]) = session(&mut rig, &keys(&[1], &[]));
         let outcome = Dialogue::again(&mut rig, &keys(&[2], &[]), [admin, io][qid]).finish(&mut rig);
-        assert_eq!(outcome, Err(Error::Authentication(Failure::Refused(1))));
+        assert_eq!(outcome, Err(Error::from(Failure::Refused(1))));
         assert_eq!(rig.closes(), [io, admin].map(|queue| (queue, CloseReason::Unauthenticated)));
         assert_eq!(failures(&mut rig), [Failure::WrongResponse]);
     }

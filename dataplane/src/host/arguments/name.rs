@@ -1,47 +1,47 @@
 //! What this machine is called as a host.
 
-use std::error::Error;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 use std::str::FromStr;
 
-use anyhow::{Context, Result};
-use shunt_dataplane::host::Nqn;
 use uuid::{Builder, Uuid};
 
+use crate::host::{Error, Nqn};
+use crate::runtime::random_secret;
+
+/// Where nvme-cli keeps this machine's names.
+const FOLDER: &str = "/etc/nvme";
 const UUID_NQN: &str = "nqn.2014-08.org.nvmexpress:uuid:";
 const MAX_FILE_BYTES: u64 = 4096;
 
-/// Each is the one given, or else the one in `folder`, or else follows from the other, or else is random.
-pub fn choose(nqn: Option<Nqn>, id: Option<Uuid>, folder: &Path) -> Result<(Nqn, Uuid)> {
+/// Each is the one given, or else nvme-cli's, or else follows from the other, or else is random.
+pub fn names(nqn: Option<Nqn>, id: Option<Uuid>) -> Result<(Nqn, Uuid), Error> {
+    choose(nqn, id, Path::new(FOLDER)).map_err(Error::Setup)
+}
+
+fn choose(nqn: Option<Nqn>, id: Option<Uuid>, folder: &Path) -> Result<(Nqn, Uuid), String> {
     let nqn = given_or_read(nqn, &folder.join("hostnqn"))?;
     let in_nqn = || nqn.as_ref()?.as_str().strip_prefix(UUID_NQN)?.parse().ok();
     let id = match given_or_read(id, &folder.join("hostid"))?.or_else(in_nqn) {
         Some(id) => id,
-        None => {
-            let mut bytes = [0; 16];
-            getrandom::fill(&mut bytes).context("cannot get random numbers")?;
-            Builder::from_random_bytes(bytes).into_uuid()
-        }
+        None => Builder::from_random_bytes(random_secret().map_err(|error| error.to_string())?).into_uuid(),
     };
     Ok((nqn.unwrap_or_else(|| Nqn::of_host_id(id.into_bytes())), id))
 }
 
 /// A file that is missing or empty says nothing.
-fn given_or_read<T: FromStr<Err: Error + Send + Sync + 'static>>(
-    given: Option<T>,
-    path: &Path,
-) -> Result<Option<T>> {
+fn given_or_read<T: FromStr<Err: Display>>(given: Option<T>, path: &Path) -> Result<Option<T>, String> {
     if given.is_some() {
         return Ok(given);
     }
     let text = match File::open(path).and_then(|file| io::read_to_string(file.take(MAX_FILE_BYTES))) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        text => text.with_context(|| format!("cannot read {}", path.display()))?,
+        text => text.map_err(|error| format!("cannot read {}: {error}", path.display()))?,
     };
     let text = Some(text.trim()).filter(|text| !text.is_empty());
-    text.map(str::parse).transpose().with_context(|| path.display().to_string())
+    text.map(str::parse::<T>).transpose().map_err(|error| format!("{}: {error}", path.display()))
 }
 
 #[cfg(test)]
@@ -68,6 +68,6 @@ mod tests {
         assert_eq!(chosen(Some(flag.clone()), Some(id)).unwrap(), (flag, id));
 
         write("hostnqn", "no name");
-        assert!(format!("{:#}", chosen(None, None).unwrap_err()).contains("hostnqn: an NQN cannot contain"));
+        assert!(chosen(None, None).unwrap_err().contains("hostnqn: an NQN cannot contain"));
     }
 }
