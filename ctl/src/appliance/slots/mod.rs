@@ -75,9 +75,10 @@ impl Trial {
     fn read(layout: &Layout) -> Result<Self> {
         let path = layout.kept(TRIAL);
         let attempt = || -> Result<Self> {
-            let trial: Self = serde_json::from_slice(&fs::read(&path)?)?;
-            ensure!(trial.format == TRIAL_FORMAT, "it has format {}", trial.format);
-            Ok(trial)
+            let fields: serde_json::Value = serde_json::from_slice(&fs::read(&path)?)?;
+            let format = &fields["format"];
+            ensure!(format == TRIAL_FORMAT, "it has format {format}, and this shunt reads {TRIAL_FORMAT}");
+            Ok(serde_json::from_value(fields)?)
         };
         attempt().with_context(|| format!("cannot read {}", path.display()))
     }

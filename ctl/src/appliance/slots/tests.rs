@@ -325,6 +325,39 @@ fn ssh_is_a_listener_on_port_22() {
 }
 
 #[test]
+fn a_disk_of_the_first_layout_is_still_read() {
+    use std::os::unix::fs::FileExt;
+
+    let machine = Machine::new();
+    let path = machine.folder.path().join("disk");
+    fs::write(&path, include_bytes!("fixtures/partitions-1.bin")).unwrap();
+    let (disk, start, end) = (File::options().write(true).open(&path).unwrap(), 49 << 20, 817 << 20);
+    disk.set_len(end).unwrap();
+    disk.write_all_at(&[b'x'; 9000], start).unwrap();
+    disk.write_all_at(include_bytes!("fixtures/manifest-1.json"), end - BLOCK as u64).unwrap();
+    let image = Image::open(&path).unwrap();
+    image.manifest.check(image.contents().unwrap()).unwrap();
+
+    // No upgrade replaces GRUB, so this is also what must still be written.
+    let (path, block) = (machine.folder.path().join("grubenv"), include_str!("fixtures/grubenv-1"));
+    let choice = Choice { trial: Some(Slot::B), ..Choice::settled(Slot::A) };
+    machine.slots.grubenv.write(choice).unwrap();
+    assert_eq!(
+        (fs::read_to_string(path).unwrap().as_str(), machine.slots.grubenv.read().unwrap()),
+        (block, choice)
+    );
+}
+
+#[test]
+fn a_trial_of_a_later_format_is_refused() {
+    let machine = Machine::new();
+    let layout = &machine.slots.layout;
+    fs::create_dir_all(layout.kept("")).unwrap();
+    fs::write(layout.kept(TRIAL), r#"{"format":2}"#).unwrap();
+    assert!(format!("{:#}", Trial::read(layout).unwrap_err()).contains("has format 2"));
+}
+
+#[test]
 fn the_first_formats_are_still_read() {
     let manifest = Manifest::parse(include_bytes!("fixtures/manifest-1.json")).unwrap();
     assert_eq!(manifest.title(), "shunt 0.1.0 (built 2026-12-01T08:00:00Z)");

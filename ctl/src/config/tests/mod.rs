@@ -9,6 +9,7 @@ mod limits;
 mod paths;
 mod ports;
 mod reference;
+mod released;
 
 const MANUAL: &str = include_str!("../../../../docs/configuration.md");
 const SECRET: &str = "c2VjcmV0IHNlY3JldCBzZWNyZXQgc2VjcmV0";
