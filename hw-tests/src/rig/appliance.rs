@@ -19,7 +19,7 @@ use crate::lab::network::{HOST_ADDRESS, PREFIX_LENGTH};
 use crate::process::{Process, capture, capture_within, wait_for};
 use crate::run;
 
-/// As [`Machine`] names its devices.
+/// As `Machine` names its devices.
 pub const STORAGE_MAC: &str = "02:00:00:00:00:08";
 pub const MANAGEMENT_MAC: &str = "02:00:00:00:00:09";
 pub const DRIVE_SERIAL: &str = "emulated0";
