@@ -53,7 +53,7 @@ impl Chunk {
             .len(len.next_multiple_of(HUGE_PAGE))
             .huge(huge)
             .map_anon()
-            .or_else(|_| MmapOptions::new().len(len).map_anon())
+            .or_else(|_| MmapOptions::new().len(len.next_multiple_of(iommu.page_size)).map_anon())
             .map_err(Error::os("allocate the drive's queues"))?;
         // After a fork, copy-on-write could leave the drive and this process with different pages.
         memory.advise(Advice::DontFork).map_err(Error::os("keep the drive's queues from child processes"))?;

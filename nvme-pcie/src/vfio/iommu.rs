@@ -31,7 +31,8 @@ pub(super) struct State {
     /// Those too that are being opened or closed.
     pub drives: BTreeSet<PciAddress>,
     regions: BTreeMap<u64, Region>,
-    driver_bytes: u64,
+    /// Where among the driver's own addresses it looks next.
+    cursor: u64,
 }
 
 impl State {
@@ -76,6 +77,10 @@ pub(super) fn invalid_mapping(reason: &str) -> Error {
 fn map_error(errno: i32, bytes: usize, limit: Option<u64>) -> Error {
     match (errno, limit) {
         (libc::ENOMEM, Some(limit)) => Error::LockedMemory { bytes, limit },
+        (libc::ENOSPC, _) => invalid_mapping("VFIO takes no more mappings: raise its `dma_entry_limit`"),
+        (libc::EINVAL, _) => {
+            invalid_mapping("the IOMMU must translate 39 bits, and reserve nothing from 4 GiB to 512 GiB")
+        }
         _ => Error::os(MAP)(io::Error::from_raw_os_error(errno)),
     }
 }
@@ -85,30 +90,46 @@ fn locked_memory_limit() -> Option<u64> {
     getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
 }
 
-#[derive(Clone, Default)]
-pub(super) struct Iommu(Arc<Mutex<State>>);
+#[derive(Clone)]
+pub(super) struct Iommu {
+    state: Arc<Mutex<State>>,
+    /// The kernel's, which has 16 or 64 KiB on some Arm machines. VFIO maps nothing smaller.
+    pub page_size: usize,
+}
+
+impl Default for Iommu {
+    fn default() -> Self {
+        // SAFETY: it only returns a number.
+        Self { state: Arc::default(), page_size: unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize }
+    }
+}
 
 impl Iommu {
     pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// An IOVA for the driver's own memory. None is used twice, so a late DMA can only fault.
+    /// An IOVA for the driver's own memory. One comes again only after all the others, so a late DMA faults.
     pub fn reserve(&self, len: usize) -> Result<u64, Error> {
-        let mut state = self.lock();
-        let iova = DRIVER_IOVAS.start + state.driver_bytes;
-        if iova + len as u64 > DRIVER_IOVAS.end {
-            return Err(invalid_mapping("the driver's addresses are used up"));
+        const ROOM: u64 = DRIVER_IOVAS.end - DRIVER_IOVAS.start;
+        let (mut state, stride) = (self.lock(), len.next_multiple_of(HUGE_PAGE) as u64);
+        for _ in 0..ROOM / stride {
+            let at = if state.cursor + stride > ROOM { 0 } else { state.cursor };
+            state.cursor = at + stride;
+            if !state.overlaps(DRIVER_IOVAS.start + at, len) {
+                return Ok(DRIVER_IOVAS.start + at);
+            }
         }
-        state.driver_bytes += len.next_multiple_of(HUGE_PAGE) as u64;
-        Ok(iova)
+        Err(invalid_mapping("the driver's addresses are used up"))
     }
 
     /// # Safety
     /// As for [`super::Vfio::map`].
     pub unsafe fn map(&self, iova: u64, memory: *mut u8, len: usize) -> Result<Mapping, Error> {
-        let mut state = self.lock();
-        if state.overlaps(iova, len) {
+        let (mut state, len) = (self.lock(), len.next_multiple_of(self.page_size));
+        if !(iova as usize | memory as usize).is_multiple_of(self.page_size) {
+            return Err(invalid_mapping("it does not start a page"));
+        } else if state.overlaps(iova, len) {
             return Err(invalid_mapping("it overlaps another region"));
         }
         let region = Region { address: memory as usize, len };
@@ -146,6 +167,29 @@ mod tests {
         let limited = map_error(libc::ENOMEM, 64 << 20, Some(8 << 20)).to_string();
         assert!(limited.contains("65536 KiB") && limited.contains("ulimit -l unlimited"), "{limited}");
         assert!(matches!(map_error(libc::ENOMEM, 4096, None), Error::Os { .. }));
+    }
+
+    #[test]
+    fn a_drive_that_is_opened_again_and_again_never_uses_up_the_addresses() {
+        let memory = memmap2::MmapRaw::from(memmap2::MmapMut::map_anon(4096).unwrap());
+        let iommu = Iommu::default();
+        let held = iommu.reserve(4096).unwrap();
+        // SAFETY: no drive is open, and the memory outlives the mapping.
+        let _mapping = unsafe { iommu.map(held, memory.as_mut_ptr(), 4096) }.unwrap();
+        for _ in 0..300_000 {
+            let iova = iommu.reserve(4096).unwrap();
+            assert!(iova != held && DRIVER_IOVAS.contains(&iova));
+        }
+    }
+
+    #[test]
+    fn under_a_kernel_with_larger_pages_whole_ones_are_mapped() {
+        let (iommu, base) = (Iommu { page_size: 64 << 10, ..Iommu::default() }, CALLER_IOVAS.start);
+        // SAFETY: no drive is open, so nothing reaches the address.
+        let map = |iova| unsafe { iommu.map(iova, std::ptr::without_provenance_mut(1 << 20), 4096) };
+        let _mapping = map(base).unwrap();
+        assert_eq!(iommu.lock().regions[&base].len, 64 << 10);
+        assert!(map(base + (68 << 10)).is_err());
     }
 
     #[test]

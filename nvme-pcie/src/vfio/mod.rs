@@ -82,8 +82,9 @@ impl Vfio {
     /// Lets every drive, open now or later, reach whole pages of memory at `iova`, within [`CALLER_IOVAS`].
     ///
     /// # Safety
-    /// The memory must stay allocated until the mapping is dropped. A drive reads or writes any part of it
-    /// that a command names, so nothing else may use that part until the command has completed.
+    /// The memory must stay allocated until the mapping is dropped, up to the end of the kernel's page that it
+    /// ends in. A drive reads or writes any part of it that a command names, so nothing else may use that part
+    /// until the command has completed.
     #[allow(unsafe_code)]
     pub unsafe fn map(&self, iova: u64, memory: *mut u8, len: usize) -> Result<Mapping, Error> {
         if len == 0 || !(iova as usize | memory as usize | len).is_multiple_of(PAGE_SIZE) {
