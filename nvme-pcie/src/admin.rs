@@ -10,14 +10,18 @@ use zerocopy::{FromBytes, IntoBytes};
 use crate::ring::Ring;
 use crate::{Device, Dma, Error, MILLISECOND, PAGE_SIZE};
 
-const ENTRIES: u16 = 32;
+/// Some drives need a submission queue of whole pages.
+const ENTRIES: u16 = (PAGE_SIZE / size_of::<Command>()) as u16;
 /// In dword 11 of both Create commands. The bit beside it, which enables interrupts, stays clear.
 const CONTIGUOUS: u32 = 1;
+/// In dword 11 of Create Submission Queue.
+const MEDIUM_PRIORITY: u32 = 0b10 << 1;
 
 /// A time limit, and the words that finish "the drive did not ...".
 #[derive(Clone, Copy)]
 pub(crate) struct Wait {
     pub action: &'static str,
+    /// The drive is left alone until then.
     pub since: u64,
     pub limit: u64,
 }
@@ -83,11 +87,10 @@ impl Admin {
         Ok(())
     }
 
-    pub fn disable(&self) {
-        let cc = self.configuration();
-        if cc.enabled() {
-            self.device().write(offset::CC, cc.with_enabled(false).with_shn(0).0);
-        }
+    /// Begins a reset, and returns the wait for its end.
+    pub fn reset(&self, now: u64) -> Wait {
+        let limit = self.ready_limit();
+        Wait { action: "reset", since: now + self.device().disable(), limit }
     }
 
     pub fn submit(&mut self, mut command: Command) {
@@ -135,7 +138,7 @@ impl Drop for Admin {
         if self.device().status().is_err() {
             return;
         }
-        self.disable();
+        self.device().disable();
         if let Err(error) = self.device().set_bus_master(false) {
             tracing::warn!("{error}");
         }
@@ -156,7 +159,9 @@ pub(crate) fn create_completion_queue(id: u16, ring: &Ring) -> Command {
 }
 
 pub(crate) fn create_submission_queue(id: u16, ring: &Ring) -> Command {
-    command(admin::CREATE_SQ, size_and_id(id, ring), u32::from(id) << 16 | CONTIGUOUS, ring.commands_iova())
+    let priority = if ring.device().quirks().needs_medium_priority { MEDIUM_PRIORITY } else { 0 };
+    let cdw11 = u32::from(id) << 16 | priority | CONTIGUOUS;
+    command(admin::CREATE_SQ, size_and_id(id, ring), cdw11, ring.commands_iova())
 }
 
 pub(crate) fn delete_submission_queue(id: u16) -> Command {

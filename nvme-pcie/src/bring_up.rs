@@ -47,7 +47,7 @@ pub struct BringUp {
     queues: Queues,
     stage: Stage,
     wait: Wait,
-    /// Namespaces still to identify, the next one last.
+    /// Namespaces still to identify, the next one last: all that there can be, unless the drive lists them.
     unidentified: Vec<u32>,
 }
 
@@ -67,6 +67,7 @@ impl BringUp {
         if queues.pairs > Queues::MAX_PAIRS {
             return Err(Error::TooFewQueues { wanted: queues.pairs, granted: Queues::MAX_PAIRS.into() });
         }
+        let mqes = if cap.mqes() == 0 { device.quirks().least_mqes } else { cap.mqes() };
         let controller = Controller {
             admin: Admin::new(device, cap)?,
             info: DriveInfo::default(),
@@ -77,7 +78,7 @@ impl BringUp {
         };
         Ok(Self {
             controller,
-            queues: Queues { depth: queues.depth.min(cap.mqes()).min(Queues::MAX_DEPTH), ..queues },
+            queues: Queues { depth: queues.depth.min(mqes).min(Queues::MAX_DEPTH), ..queues },
             stage: Stage::Start,
             wait: Wait { action: "start", since: 0, limit: 0 },
             unidentified: Vec::new(),
@@ -104,9 +105,9 @@ impl BringUp {
                 if starting && self.wait.check(now).is_ok() {
                     return Ok(false);
                 }
-                admin.disable();
-                self.await_ready(Stage::Disabled, "reset", now);
+                (self.stage, self.wait) = (Stage::Disabled, admin.reset(now));
             }
+            Stage::Disabled if now < self.wait.since => return Ok(false),
             Stage::Disabled => {
                 // The reset also clears a fatal status, which must not be mistaken for a new one.
                 let status = admin.device().status()?;
@@ -206,6 +207,10 @@ impl BringUp {
         match request {
             // Optional before version 2.0.
             Request::Limits => Ok(Some(Request::NamespaceList)),
+            // Some drives lack the list, whatever their version says.
+            Request::NamespaceList if status.has_dnr() || status.code() == Status::INVALID_FIELD => {
+                Ok(self.next_namespace())
+            }
             // One of another command set, or out of order, does not take the rest with it.
             Request::Namespace(nsid) => {
                 tracing::warn!(
@@ -221,7 +226,8 @@ impl BringUp {
     fn accept_identity(&mut self) -> Option<Request> {
         let admin = &self.controller.admin;
         let (version, id) = (Vs(admin.device().read(offset::VS)), admin.identified());
-        self.controller.info = DriveInfo::new(version, &id);
+        self.controller.info = DriveInfo::new(version, &id, admin.device().quirks());
+        self.unidentified = (1..=id.nn.get().min(MAX_NAMESPACES as u32)).rev().collect();
         if !self.queues.sgl {
             self.controller.info.addressing = Addressing::Prp;
         }
@@ -231,7 +237,6 @@ impl BringUp {
         } else if version >= Vs::new(1, 1, 0) {
             Some(Request::NamespaceList)
         } else {
-            self.unidentified = (1..=id.nn.get().min(MAX_NAMESPACES as u32)).rev().collect();
             self.next_namespace()
         }
     }

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use shunt_nvme_spec::registers::{Csts, offset};
+use shunt_nvme_spec::registers::{Cc, Csts, offset};
 
-use crate::{Dma, Error};
+use crate::quirks::Quirks;
+use crate::{Dma, Error, PciId};
 
 /// Where callers map their buffers: above the MSI window and the other holes below 4 GiB.
 pub const CALLER_IOVAS: Range<u64> = 1 << 32..1 << 38;
@@ -28,10 +29,28 @@ pub trait Device: Send + Sync {
     fn is_wanted_back(&self) -> bool {
         false
     }
+
+    fn pci_id(&self) -> PciId {
+        (0, 0)
+    }
 }
 
-// Not every drive takes 64-bit accesses, and all take two halves, the low one first.
 impl dyn Device {
+    pub(crate) fn quirks(&self) -> Quirks {
+        Quirks::of(self.pci_id())
+    }
+
+    /// Clears CC.EN if it is set, and returns how long the registers must then be left alone.
+    pub(crate) fn disable(&self) -> u64 {
+        let cc = Cc(self.read(offset::CC));
+        if !cc.enabled() {
+            return 0;
+        }
+        self.write(offset::CC, cc.with_enabled(false).with_shn(0).0);
+        self.quirks().rest_after_disabling
+    }
+
+    /// Not every drive takes 64-bit accesses, and all take two halves, the low one first.
     pub(crate) fn read_wide(&self, offset: u32) -> u64 {
         u64::from(self.read(offset)) | u64::from(self.read(offset + 4)) << 32
     }

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use shunt_nvme_spec::registers::{Cc, offset};
-
 use crate::{Device, Error, SECOND};
 
 /// A drive may ask for minutes to reset. Its DMA is cut off after this, since hosts wait for the commands.
@@ -13,19 +11,26 @@ const PATIENCE: u64 = 2 * SECOND;
 pub struct Halt {
     device: Arc<dyn Device>,
     since: u64,
+    /// No register is read before this.
+    rested: u64,
 }
 
 impl Halt {
     pub fn new(device: Arc<dyn Device>, now: u64) -> Self {
-        let cc = Cc(device.read(offset::CC));
-        if device.status().is_ok() && cc.enabled() {
-            device.write(offset::CC, cc.with_enabled(false).with_shn(0).0);
-        }
-        Self { device, since: now }
+        let rest = if device.status().is_ok() { device.disable() } else { 0 };
+        Self { device, since: now, rested: now + rest }
+    }
+
+    /// Whether the drive reports a fatal status, which the end of the reset will clear.
+    pub fn is_fatal(&self, now: u64) -> bool {
+        now >= self.rested && self.device.status().is_ok_and(|status| status.fatal())
     }
 
     /// Whether DMA has stopped. After an error, only closing the device stops it.
     pub fn step(&self, now: u64) -> Result<bool, Error> {
+        if now < self.rested {
+            return Ok(false);
+        }
         let is_resetting = self.device.status().is_ok_and(|status| status.ready());
         if is_resetting && now.saturating_sub(self.since) < PATIENCE {
             return Ok(false);

@@ -3,6 +3,7 @@
 use shunt_nvme_spec::identify;
 use shunt_nvme_spec::registers::Vs;
 
+use crate::quirks::Quirks;
 use crate::{Error, MAX_TRANSFER, PAGE_SIZE};
 
 /// Which pieces of memory a drive can be pointed at.
@@ -50,7 +51,7 @@ pub(crate) struct SweepLimits {
 }
 
 impl DriveInfo {
-    pub(crate) fn new(version: Vs, id: &identify::Controller) -> Self {
+    pub(crate) fn new(version: Vs, id: &identify::Controller, quirks: Quirks) -> Self {
         use identify::Controller as Id;
         let mdts = pages_to_bytes(id.mdts).unwrap_or(u64::MAX);
         Self {
@@ -59,13 +60,14 @@ impl DriveInfo {
             firmware: printable(&id.fr),
             version,
             addressing: match id.sgls.get() & Id::SGLS_SUPPORT_MASK {
+                _ if quirks.broken_sgls => Addressing::Prp,
                 Id::SGLS_BYTE_ALIGNED => Addressing::ByteSgl,
                 Id::SGLS_DWORD_ALIGNED => Addressing::DwordSgl,
                 _ => Addressing::Prp,
             },
             max_transfer: mdts.min(MAX_TRANSFER.into()) as u32,
             volatile_cache: id.vwc & Id::VWC_PRESENT != 0,
-            write_zeroes: id.oncs.get() & Id::ONCS_WRITE_ZEROES != 0,
+            write_zeroes: id.oncs.get() & Id::ONCS_WRITE_ZEROES != 0 && !quirks.broken_write_zeroes,
             deallocate: id.oncs.get() & Id::ONCS_DATASET_MANAGEMENT != 0,
             compare: id.oncs.get() & Id::ONCS_COMPARE != 0,
             verify: id.oncs.get() & Id::ONCS_VERIFY != 0,
@@ -121,12 +123,11 @@ pub struct Namespace {
     pub write_protected: bool,
     /// The most blocks in a Copy of one range, or 0 if it takes none.
     pub max_copy: u32,
-    /// Whether a deallocated block reads as zeros.
-    pub deallocated_reads_zeroes: bool,
     /// The drive's own identifiers, each all zeros if it has none.
     pub nguid: [u8; 16],
     pub eui64: [u8; 8],
     pub(crate) block_shift: u8,
+    /// Write Zeroes can deallocate, and such blocks read as zeros.
     pub(crate) zeroes_deallocate: bool,
     metadata: u16,
 }
@@ -139,12 +140,12 @@ impl Namespace {
             id: nsid,
             blocks: id.nsze.get(),
             write_protected: id.nsattr & Id::NSATTR_WRITE_PROTECTED != 0,
-            deallocated_reads_zeroes: id.dlfeat & Id::DLFEAT_READ_MASK == Id::DLFEAT_READS_ZEROES,
             max_copy: id.mcl.get().min(id.mssrl.get().into()),
             nguid: id.nguid,
             eui64: id.eui64,
             block_shift: id.format().lbads,
-            zeroes_deallocate: id.dlfeat & Id::DLFEAT_WRITE_ZEROES_DEALLOCATES != 0,
+            zeroes_deallocate: id.dlfeat & Id::DLFEAT_WRITE_ZEROES_DEALLOCATES != 0
+                && id.dlfeat & Id::DLFEAT_READ_MASK == Id::DLFEAT_READS_ZEROES,
             metadata: id.format().ms.get(),
         })
     }

@@ -14,6 +14,7 @@ mod halt;
 mod info;
 mod inquiry;
 mod queue;
+mod quirks;
 mod ring;
 mod shutdown;
 #[cfg(any(test, feature = "sim"))]
@@ -30,6 +31,7 @@ pub use error::Error;
 pub use halt::Halt;
 pub use info::{Addressing, DriveInfo, Namespace};
 pub use queue::{Op, QueuePair, Refusal};
+pub use quirks::PciId;
 pub use shutdown::Shutdown;
 pub use vfio::{BadPciAddress, Mapping, OpenError, PciAddress, Sysfs, Vfio};
 

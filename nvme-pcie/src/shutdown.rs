@@ -65,13 +65,9 @@ impl Shutdown {
                 if self.admin.device().healthy_status()?.shst() != Csts::SHST_COMPLETE {
                     return wait.check(now).map(|()| None);
                 }
-                self.admin.disable();
-                Ok(Some(Stage::Disabling(Wait {
-                    action: "reset",
-                    since: now,
-                    limit: self.admin.ready_limit(),
-                })))
+                Ok(Some(Stage::Disabling(self.admin.reset(now))))
             }
+            Stage::Disabling(wait) if now < wait.since => Ok(None),
             Stage::Disabling(wait) if self.admin.device().status()?.ready() => wait.check(now).map(|()| None),
             Stage::Disabling(_) => Ok(Some(Stage::Done)),
             Stage::Done => Ok(None),

@@ -87,7 +87,6 @@ pub struct QueuePair {
     verify: bool,
     copy: bool,
     sweep_limits: SweepLimits,
-    stray_completions: u64,
 }
 
 impl QueuePair {
@@ -105,7 +104,6 @@ impl QueuePair {
             verify: info.verify,
             copy: info.copy,
             sweep_limits: info.sweep_limits,
-            stray_completions: 0,
         })
     }
 
@@ -213,7 +211,7 @@ impl QueuePair {
     }
 
     fn push_sweep(&mut self, id: u16, mut sweep: Sweep) {
-        let command = sweep.next_command(&self.sweep_limits, self.lists.of(id));
+        let command = sweep.next_command(&self.sweep_limits, self.lists.page_of(id));
         self.ring.push(Command { id: id.into(), ..command });
         self.sweeps[slots::index(id)] = (!sweep.is_done()).then_some(sweep);
     }
@@ -237,8 +235,9 @@ impl QueuePair {
             count += 1;
             let (id, status) = (completion.id.get(), Status::from_wire(completion.status.get()));
             if !self.slots.is_outstanding(id) {
-                self.stray_completions += 1;
-            } else if self.sweeps[slots::index(id)].is_some() && self.continue_sweep(id, status) {
+                continue;
+            }
+            if self.sweeps[slots::index(id)].is_some() && self.continue_sweep(id, status) {
                 continued = true;
             } else if let Some((token, status)) = self.slots.complete(id, status) {
                 done(token, status);
@@ -271,11 +270,6 @@ impl QueuePair {
     #[inline]
     pub fn is_idle(&self) -> bool {
         self.slots.in_use() == 0
-    }
-
-    /// Completions that named no command in flight, and were dropped.
-    pub fn stray_completions(&self) -> u64 {
-        self.stray_completions
     }
 
     /// How long the oldest command has been in flight, counted from the first call that saw it.

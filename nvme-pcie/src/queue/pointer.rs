@@ -5,7 +5,7 @@ use shunt_nvme_spec::{Command, SglDescriptor, Status};
 use super::{Refusal, slots};
 use crate::{Addressing, Device, Dma, Error, MAX_PIECES, MAX_TRANSFER, PAGE_SIZE};
 
-/// Each slot has a list of one of these sizes, which never crosses a page.
+/// Each slot has a list of one of these sizes, which never crosses a page. Some drives fetch 512 bytes at a time.
 const SGL_LIST_BYTES: usize = MAX_PIECES * size_of::<SglDescriptor>();
 const PRP_LIST_BYTES: usize = 512;
 const PAGE: u64 = PAGE_SIZE as u64;
@@ -66,15 +66,25 @@ enum Sgl {
     Overflow(u32),
 }
 
+/// For each slot, a list for its transfers and a page for its sweeps. An SGL's list is that page.
 pub(super) struct Lists {
     memory: Dma,
     size: usize,
+    first_page: usize,
 }
 
 impl Lists {
     pub fn new(device: &dyn Device, addressing: Addressing, depth: u16) -> Result<Self, Error> {
         let size = if addressing == Addressing::Prp { PRP_LIST_BYTES } else { SGL_LIST_BYTES };
-        Ok(Self { memory: device.allocate(usize::from(depth) * size)?, size })
+        let depth = usize::from(depth);
+        let first_page = if size == PAGE_SIZE { 0 } else { (depth * size).next_multiple_of(PAGE_SIZE) };
+        Ok(Self { memory: device.allocate(first_page + depth * PAGE_SIZE)?, size, first_page })
+    }
+
+    /// Some drives fetch a whole page of ranges, however few a Dataset Management command has.
+    pub fn page_of(&mut self, id: u16) -> List<'_> {
+        let start = self.first_page + slots::index(id) * PAGE_SIZE;
+        List { memory: &mut self.memory, start, size: PAGE_SIZE }
     }
 
     #[inline]
@@ -90,10 +100,6 @@ pub(super) struct List<'a> {
 }
 
 impl List<'_> {
-    pub fn size(&self) -> usize {
-        self.size
-    }
-
     #[inline]
     pub fn iova(&self) -> u64 {
         self.memory.iova() + self.start as u64

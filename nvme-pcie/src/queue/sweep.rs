@@ -121,7 +121,7 @@ impl Sweep {
                 command.set_slba(lba);
             }
             Kind::Deallocation => {
-                let max_ranges = limits.ranges.min(list.size() / size_of::<DsmRange>());
+                let max_ranges = limits.ranges.min(nvm::MAX_DSM_RANGES);
                 let (mut ranges, mut allowance) = (0, limits.deallocate_blocks);
                 while !self.is_done() && allowance > 0 && ranges < max_ranges {
                     let (lba, blocks) = self.take(allowance.min(limits.range_blocks.into()));

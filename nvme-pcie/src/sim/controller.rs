@@ -157,6 +157,7 @@ impl State {
             "CC has a bad field",
         );
         self.expect(sq_entries > 1 && cq_entries > 1, "an admin queue has one entry");
+        self.expect(sq_entries.is_multiple_of(64), "the admin submission queue is not whole pages");
         self.expect((asq | acq).is_multiple_of(PAGE_SIZE as u64), "an admin queue is not page aligned");
         self.submission_queues[0] = Some(SubmissionQueue::new(asq, sq_entries, 0));
         self.completion_queues[0] = Some(CompletionQueue::new(acq, cq_entries));

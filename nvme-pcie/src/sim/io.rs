@@ -170,11 +170,12 @@ impl State {
 
     fn deallocate(&mut self, command: &Command) -> Result<(), Failure> {
         let mut ranges = [DsmRange::default(); nvm::MAX_DSM_RANGES];
-        let ranges = &mut ranges[..command.dsm_ranges()];
+        // Like some real drives, it fetches all the ranges that there could be.
         let bytes = ranges.as_mut_bytes();
         pointer::walk(&self.iommu, self.config.addressing, command, bytes.len(), |iova, at, len| {
             self.iommu.read(iova, &mut bytes[at..][..len])
         })?;
+        let ranges = &ranges[..command.dsm_ranges()];
         let limit =
             |value: u64, limit: u64, rule| require(limit == 0 || value <= limit, Status::INVALID_FIELD, rule);
         limit(ranges.len() as u64, self.config.dmrl.into(), "more ranges than DMRL")?;
@@ -183,7 +184,7 @@ impl State {
             self.config.dmsl,
             "more blocks than DMSL",
         )?;
-        for range in &*ranges {
+        for range in ranges {
             limit(range.blocks.into(), self.config.dmrsl.into(), "a range exceeds DMRSL")?;
             self.check_range(range.slba.get(), range.blocks.get())?;
         }

@@ -3,6 +3,7 @@
 mod layouts;
 mod lifecycle;
 mod queue;
+mod quirks;
 mod strictness;
 mod sysfs;
 

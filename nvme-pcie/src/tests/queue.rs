@@ -92,8 +92,8 @@ fn unknown_idle_and_repeated_completions_end_nothing() {
     for id in [0, 1, 5000, u16::MAX] {
         rig.drive.post_stray_completion(1, id);
     }
-    assert!(rig.poll().is_empty());
-    assert_eq!((rig.queue.stray_completions(), rig.drain()), (4, vec![(1, Status::SUCCESS)]));
+    assert_eq!(rig.queue.poll(usize::MAX, |token, _| panic!("{token} has ended")), 4);
+    assert_eq!(rig.drain(), [(1, Status::SUCCESS)]);
 }
 
 #[test]
@@ -122,13 +122,23 @@ fn sweeps_keep_to_the_drives_limits_in_a_queue_of_one() {
         (small(), deallocate, 1),
         (SimConfig { dmrl: 4, dmrsl: 10, ..small() }, deallocate, 25),
         (SimConfig { dmrsl: 30, dmsl: 100, ..small() }, deallocate, 10),
-        (SimConfig { dmrsl: 1, addressing: Addressing::Prp, ..small() }, deallocate, 32),
+        (SimConfig { dmrsl: 1, addressing: Addressing::Prp, ..small() }, deallocate, 4),
     ] {
         let mut rig = Rig::new(config);
         (0..4).for_each(|quarter| rig.fill(quarter * 250, 250, 1, false));
         rig.run(op, &[]);
         assert!(rig.holds(0, 1, 1) && rig.holds(1, 998, 0) && rig.holds(999, 1, 1));
         assert_eq!(rig.drive.counters().commands - 4, commands);
+    }
+}
+
+#[test]
+fn every_slot_has_a_whole_page_for_its_ranges() {
+    for addressing in EVERY_ADDRESSING {
+        let mut rig = Rig::new(SimConfig { addressing, ..stepped() });
+        let depth = rig.queue.depth();
+        (0..depth as u64).for_each(|lba| rig.submit(lba, Op::Deallocate { lba, blocks: 1 }, &[]).unwrap());
+        assert_eq!(rig.drain().iter().filter(|(_, status)| status.is_success()).count(), depth);
     }
 }
 

@@ -68,6 +68,14 @@ fn a_drive_on_vfio_is_ready_beside_bridges_and_idle_devices() {
 }
 
 #[test]
+fn a_drive_is_known_by_its_vendor_and_device() {
+    let machine = Machine::new();
+    machine.write(&format!("sys/bus/pci/devices/{DRIVE}/vendor"), "0x144d\n");
+    machine.write(&format!("sys/bus/pci/devices/{DRIVE}/device"), "0xa822\n");
+    assert_eq!(machine.sysfs().pci_id(DRIVE.parse().unwrap()), Some((0x144d, 0xa822)));
+}
+
+#[test]
 fn each_obstacle_gets_one_line_of_advice() {
     let ready = || Machine::with_vfio().drive(Some("vfio-pci"));
     let without_iommu = ready();

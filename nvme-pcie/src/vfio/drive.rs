@@ -10,6 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use shunt_nvme_spec::registers::offset;
 use vfio_ioctls::{VfioContainer, VfioDevice, VfioError, VfioRegionInfoCap};
@@ -19,7 +20,8 @@ use super::arena::Arena;
 use super::bar::Bar;
 use super::iommu::Iommu;
 use super::{OpenError, PciAddress, Sysfs};
-use crate::{Device, Dma, Error};
+use crate::quirks::Quirks;
+use crate::{Device, Dma, Error, PciId};
 
 const BAR0_REGION: u32 = 0;
 const CONFIG_REGION: u32 = 7;
@@ -40,17 +42,20 @@ pub(super) struct Drive {
     function: Function,
     requests: EventFd,
     is_wanted_back: AtomicBool,
+    pci_id: PciId,
 }
 
 impl Drive {
     pub fn open(sysfs: &Sysfs, iommu: &Iommu, address: PciAddress) -> Result<Self, OpenError> {
         let function = Function::open(sysfs, iommu, address)?;
+        let pci_id = sysfs.pci_id(address).ok_or(OpenError::NoSuchDevice(address))?;
+        std::thread::sleep(Duration::from_nanos(Quirks::of(pci_id).rest_after_opening));
         let bar = function.prepare().map_err(|cause| OpenError::Drive { address, cause })?;
         if !bar.is_mapped(offset::DOORBELLS) {
             tracing::warn!("{address}: VFIO cannot map the doorbells, so each batch costs a system call");
         }
         let requests = function.listen().map_err(|cause| OpenError::Vfio { address, cause })?;
-        Ok(Self { arena: Mutex::default(), bar, function, requests, is_wanted_back: AtomicBool::new(false) })
+        Ok(Self { arena: Mutex::default(), bar, function, requests, is_wanted_back: false.into(), pci_id })
     }
 }
 
@@ -74,6 +79,10 @@ impl Device for Drive {
     fn is_wanted_back(&self) -> bool {
         let is_asked = self.requests.read().is_ok();
         self.is_wanted_back.fetch_or(is_asked, Ordering::Relaxed) || is_asked
+    }
+
+    fn pci_id(&self) -> PciId {
+        self.pci_id
     }
 }
 

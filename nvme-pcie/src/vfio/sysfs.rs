@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::{OpenError, PciAddress};
+use crate::PciId;
 use crate::info::printable;
 
 const NVME_CLASS: u32 = 0x01_08_02;
@@ -25,7 +26,7 @@ impl Default for Sysfs {
 
 impl Sysfs {
     /// The `sys` and `dev` folders under another root.
-    pub fn under(root: impl Into<PathBuf>) -> Self {
+    pub(crate) fn under(root: impl Into<PathBuf>) -> Self {
         Self { root: root.into() }
     }
 
@@ -120,8 +121,16 @@ impl Sysfs {
         devices
     }
 
+    pub(crate) fn pci_id(&self, address: PciAddress) -> Option<PciId> {
+        Some((self.number(address, "vendor")? as u16, self.number(address, "device")? as u16))
+    }
+
     fn class(&self, address: PciAddress) -> Option<u32> {
-        let text = fs::read_to_string(self.device(address).join("class")).ok()?;
+        self.number(address, "class")
+    }
+
+    fn number(&self, address: PciAddress, attribute: &str) -> Option<u32> {
+        let text = fs::read_to_string(self.device(address).join(attribute)).ok()?;
         u32::from_str_radix(text.trim().trim_start_matches("0x"), 16).ok()
     }
 
