@@ -52,7 +52,7 @@ impl<'a> Editor<'a> {
         let Some(position) = self.subsystem.namespaces.iter().position(is_meant) else {
             let nsid = new.nsid.map_or_else(|| self.free_nsid(), Ok)?;
             // A volume has its own.
-            let uuid = new.uuid.map(Ok).or_else(|| new.name.is_none().then(random_uuid)).transpose()?;
+            let uuid = new.uuid.or_else(|| new.name.is_none().then(Uuid::new_v4));
             self.push("namespace", entry(new, path.as_deref(), nsid, uuid)?);
             self.touched = Some(nsid);
             let identity = uuid.map(|uuid| format!(", with the uuid {uuid}")).unwrap_or_default();
@@ -116,7 +116,7 @@ impl<'a> Editor<'a> {
     /// The entry keeps its other settings, and becomes a disk that no host has seen.
     pub fn replace_drive(&mut self, old: u32, drive: &Drive) -> Result<String> {
         let position = self.position_of(old).with_context(|| format!("{} is not there", self.name(old)))?;
-        let (nsid, uuid) = (self.free_nsid()?, random_uuid()?);
+        let (nsid, uuid) = (self.free_nsid()?, Uuid::new_v4());
         let (key, other_key, name) = match drive {
             Drive::Pci(address) => ("pci", "serial", address.to_string()),
             Drive::Serial(serial) => ("serial", "pci", serial.clone()),
@@ -230,10 +230,4 @@ fn entry(new: &NewNamespace, path: Option<&Path>, nsid: u32, uuid: Option<Uuid>)
         ("ana_group", new.ana_group.map(|group| value(i64::from(group)))),
     ];
     Ok(keys.into_iter().filter_map(|(key, item)| Some((key, item?))).collect())
-}
-
-pub fn random_uuid() -> Result<Uuid> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(|error| anyhow!("cannot make a UUID: {error}"))?;
-    Ok(uuid::Builder::from_random_bytes(bytes).into_uuid())
 }

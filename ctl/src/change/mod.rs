@@ -25,7 +25,6 @@ use toml_edit::DocumentMut;
 use self::arguments::{AnaChange, HostChange, Manner, NamespaceChange, PortChange, Subject, SubsystemChange};
 pub use self::arguments::{Change, Replacement, Size, size};
 use self::edits::Editor;
-pub use self::edits::random_uuid;
 pub use self::file::Locked;
 pub use self::keys::KeyChange;
 use self::served::Applied;

@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result};
 use shunt_dataplane::host::Nqn;
-use uuid::{Builder, Uuid};
+use uuid::Uuid;
 
 const UUID_NQN: &str = "nqn.2014-08.org.nvmexpress:uuid:";
 const MAX_FILE_BYTES: u64 = 4096;
@@ -17,14 +17,7 @@ const MAX_FILE_BYTES: u64 = 4096;
 pub fn choose(nqn: Option<Nqn>, id: Option<Uuid>, folder: &Path) -> Result<(Nqn, Uuid)> {
     let nqn = given_or_read(nqn, &folder.join("hostnqn"))?;
     let in_nqn = || nqn.as_ref()?.as_str().strip_prefix(UUID_NQN)?.parse().ok();
-    let id = match given_or_read(id, &folder.join("hostid"))?.or_else(in_nqn) {
-        Some(id) => id,
-        None => {
-            let mut bytes = [0; 16];
-            getrandom::fill(&mut bytes).context("cannot get random numbers")?;
-            Builder::from_random_bytes(bytes).into_uuid()
-        }
-    };
+    let id = given_or_read(id, &folder.join("hostid"))?.or_else(in_nqn).unwrap_or_else(Uuid::new_v4);
     Ok((nqn.unwrap_or_else(|| Nqn::of_host_id(id.into_bytes())), id))
 }
 

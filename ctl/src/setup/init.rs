@@ -6,13 +6,13 @@ use anyhow::{Context, Result};
 use clap::Args;
 use serde_json::json;
 use shunt_dataplane::config::Nqn;
+use uuid::Uuid;
 
 use super::drive::{Drive, Machine};
 use super::nics::{self, Nic};
 use super::writing::{self, Entry, PUBLIC, comment};
 use super::{Common, Report};
 use crate::appliance;
-use crate::change::random_uuid;
 use crate::config::{Management, Settings, parse_interface};
 
 const MAX_SERIAL_LEN: usize = 20;
@@ -79,7 +79,7 @@ impl Choices {
         let (nics, drives) = (nics::find(root), machine.drives());
         let nqn = match &self.nqn {
             Some(nqn) => nqn.to_string(),
-            None => format!("nqn.2014-08.org.nvmexpress:uuid:{}", random_uuid()?),
+            None => format!("nqn.2014-08.org.nvmexpress:uuid:{}", Uuid::new_v4()),
         };
         let mut text =
             comment("shunt's configuration. `shunt check` validates it, and `shunt apply` takes up edits.");
@@ -96,7 +96,7 @@ impl Choices {
         }
         let mut verdicts = Vec::new();
         for (nsid, drive) in (1..).zip(&drives) {
-            let (entry, obstacle) = (namespace(nsid, drive, &drives)?, machine.sign_of_owner(drive));
+            let (entry, obstacle) = (namespace(nsid, drive, &drives), machine.sign_of_owner(drive));
             let verdict =
                 obstacle.as_ref().map_or("to be served".into(), |why| format!("left out, as {why}"));
             let line = format!("{}: {verdict}", drive.summary());
@@ -164,16 +164,16 @@ impl Choices {
     }
 }
 
-fn namespace(nsid: i64, drive: &Drive, all: &[Drive]) -> Result<Entry> {
+fn namespace(nsid: i64, drive: &Drive, all: &[Drive]) -> Entry {
     let names_it = |serial: &&String| {
         let fits = serial.len() <= MAX_SERIAL_LEN && serial.bytes().all(|b| (b' '..=b'~').contains(&b));
         fits && all.iter().filter(|other| other.serial == drive.serial).count() == 1
     };
-    let entry = Entry::new("subsystem.namespace").key("nsid", nsid).key("uuid", random_uuid()?.to_string());
+    let entry = Entry::new("subsystem.namespace").key("nsid", nsid).key("uuid", Uuid::new_v4().to_string());
     let entry = match drive.serial.as_ref().filter(names_it) {
         Some(serial) => entry.key("backend", "nvme").key("serial", serial),
         None => entry.key("backend", "nvme").key("pci", &drive.address),
     };
     let first = drive.nsids.first().filter(|_| drive.nsids.len() > 1);
-    Ok(entry.optional("drive_nsid", first.map(|&nsid| i64::from(nsid))))
+    entry.optional("drive_nsid", first.map(|&nsid| i64::from(nsid)))
 }
