@@ -4,31 +4,31 @@ mod admin;
 mod bay;
 mod cache;
 mod desk;
+mod inspection;
 mod keeper;
 mod known;
 mod lease;
 mod queue;
 mod warden;
 
+use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use shunt_netstack::Region;
-use shunt_nvme_pcie::{
-    Addressing, Controller, Mapping, Namespace, OpenError, QueuePair, Queues, Sysfs, Vfio,
-};
+use shunt_nvme_pcie::{Addressing, Controller, Mapping, Namespace, OpenError, Queues, Sysfs, Vfio};
 
 use self::admin::Admin;
 #[cfg(feature = "sim")]
 pub(super) use self::bay::Found;
 use self::bay::VfioBay;
 pub(super) use self::bay::{Absence, Bay, Pause};
-use self::desk::{Desk, Job};
+use self::inspection::{Inspection, Running, Verdict};
 pub(super) use self::keeper::{Keeper, Visit};
 pub(crate) use self::known::KnownDrive;
 pub(crate) use self::lease::Lease;
 pub(super) use self::queue::Queue;
 use self::warden::Warden;
-use super::volumes::{self, VolumeQueue, Volumes};
+use super::volumes::{VolumeQueue, Volumes};
 use super::{BackendSeed, Device, DeviceInfo};
 use crate::config::Drive;
 
@@ -63,6 +63,10 @@ impl Wanted<'_> {
 
     pub fn for_volumes(cores: usize) -> Self {
         Self { for_volumes: true, ..Self::on_cores(cores + 1) }
+    }
+
+    fn cores(&self) -> u16 {
+        self.queues.pairs - u16::from(self.for_volumes)
     }
 }
 
@@ -101,7 +105,7 @@ impl Drives {
 
 /// Serves one namespace of a running drive, by default its first.
 pub(super) fn device(
-    mut controller: Controller,
+    controller: Controller,
     name: String,
     wanted: &Wanted,
     bay: Box<dyn Bay>,
@@ -127,64 +131,45 @@ pub(super) fn device(
         Addressing::ByteSgl => "SGLs",
     };
     let info = known.info(drive.volatile_cache, format!("{name} ({}), {pointers}", known.label.identity()));
-    let mut pairs = controller.take_queues();
+    let blame = |error| format!("{name}: {error}");
+    let (mut drive, pause) =
+        (Running::new(controller, namespace, wanted.for_volumes).map_err(blame)?, bay.pause());
     if !wanted.for_volumes {
-        match has_volumes(&controller, namespace, &mut pairs, &bay.pause()) {
-            Ok(false) => {}
-            Ok(true) => {
-                drop(pairs);
-                let _ = controller.shut_down();
+        drive = match inspect(Inspection::new(drive).map_err(blame)?, &pause) {
+            (drive, Ok(_)) => drive,
+            (drive, Err(Absence::Stranger(_))) => {
+                let _ = drive.controller.shut_down();
                 return Err(format!(
                     "{name} has volumes, so it cannot be served whole: `shunt volume list` shows them"
                 ));
             }
-            Err(error) => {
-                drop((pairs, controller));
-                let known = wanted.known.ok_or_else(|| format!("{name}: {error}"))?;
+            (drive, Err(Absence::Missing(error) | Absence::Broken(error))) => {
+                drop(drive);
+                let known = wanted.known.ok_or_else(|| blame(error.clone()))?;
                 return Ok(awaited(known, Absence::Broken(error), wanted, bay));
             }
-        }
+        };
     }
-    let desk =
-        wanted.for_volumes.then(|| Desk::new(&controller, namespace, pairs.pop().expect("one is its own")));
-    let desk = desk.transpose().map_err(|error| format!("{name}: {error}"))?;
-    let (pause, mut warden) = (bay.pause(), Warden::new(known, wanted, bay));
-    let leases = warden.serve(controller, namespace, pairs, desk);
+    let (warden, leases) = Warden::serving(drive, known, wanted, bay);
     Ok(assemble(warden, leases.into_iter().map(Some), (info, name), pause))
 }
 
-/// Borrows a core's queue pair. A block that cannot be read says no, and only a drive that hangs is an error.
-fn has_volumes(
-    controller: &Controller,
-    namespace: Namespace,
-    pairs: &mut Vec<QueuePair>,
-    pause: &Pause,
-) -> Result<bool, String> {
-    let Some(pair) = pairs.pop() else { return Ok(false) };
-    let (mut desk, mut found) = (Desk::new(controller, namespace, pair)?, false);
-    for offset in desk.geometry.starts().into_iter().flatten() {
-        desk.begin(Job::Read { offset, len: desk.geometry.block_size as usize })?;
-        let mut outcome = desk.poll(0);
-        while outcome.is_none() {
-            outcome = desk.poll(pause());
+fn inspect(inspection: Box<Inspection>, pause: &Pause) -> (Running, Verdict) {
+    let mut progress = inspection.step(0);
+    loop {
+        match progress {
+            ControlFlow::Break(outcome) => return outcome,
+            ControlFlow::Continue(inspection) => progress = inspection.step(pause()),
         }
-        if desk.is_stuck() {
-            return Err("it does not answer".into());
-        }
-        found |= matches!(outcome, Some(Ok(start)) if volumes::has_volumes_of(&start, &desk.geometry.serial));
     }
-    pairs.push(desk.pair);
-    Ok(found)
 }
 
 /// A namespace as hosts know it, whose drive is not there.
 pub(super) fn awaited(known: &KnownDrive, absence: Absence, wanted: &Wanted, bay: Box<dyn Bay>) -> Device {
     let name = format!("drive {}", known.label.serial);
     let info = known.info(true, format!("{}, which is not there", known.label.identity()));
-    let (pause, mut warden) = (bay.pause(), Warden::new(known.clone(), wanted, bay));
-    warden.note_absence(absence);
-    let cores = warden.cores();
-    assemble(warden, (0..cores).map(|_| None), (info, name), pause)
+    let (pause, warden) = (bay.pause(), Warden::awaiting(absence, known.clone(), wanted, bay));
+    assemble(warden, (0..wanted.cores()).map(|_| None), (info, name), pause)
 }
 
 fn assemble(

@@ -120,7 +120,7 @@ pub(super) fn stated_end(start: &[u8]) -> Option<u64> {
 
 /// Whether this starts a table that has volumes, and was written to the drive with this serial. A tenant of a
 /// whole drive may keep any other there.
-pub(in crate::backend) fn has_volumes_of(start: &[u8], serial: &str) -> bool {
+pub(super) fn has_volumes_of(start: &[u8], serial: &str) -> bool {
     let Ok((found, _)) = Header::ref_from_prefix(start) else { return false };
     let is_empty = header(start).is_ok() && found.version == VERSION && found.volumes == 0;
     found.magic == MAGIC && found.serial == padded(serial) && !is_empty

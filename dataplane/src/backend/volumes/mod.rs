@@ -17,12 +17,11 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-pub(super) use self::format::has_volumes_of;
 pub(crate) use self::layout::{Published, VolumeId};
 pub(super) use self::queue::VolumeQueue;
 pub(super) use self::store::Media;
 use self::survey::Found;
-pub(super) use self::survey::{Content, Geometry, PIECE, Survey};
+pub(super) use self::survey::{Content, Geometry, Glance, PIECE, Reader, Survey};
 use self::table::{Extent, Table, Volume};
 use super::nvme::{Keeper, Visit};
 use super::{Device, DeviceInfo, KnownDrive, Size, Upkeep};
@@ -121,10 +120,8 @@ impl Volumes {
                 .as_ref()
                 .map_or_else(|| store::empty_table(&visit.geometry()), |found| found.table.clone());
             let fresh = edit(&mut table)?;
-            let is_there = |found: &Found| {
-                found.behind.is_none() && found.table == table && table.serial == self.serial()
-            };
-            if found.as_ref().is_some_and(is_there) {
+            if found.as_ref().is_some_and(|found| found.is_settled_on(self.serial()) && found.table == table)
+            {
                 return Ok(());
             }
             visit.ledger(|ledger| ledger.content = None)?;
@@ -144,7 +141,8 @@ impl Volumes {
         self.change(None, |table| table.delete(name).map(|()| Vec::new()))
     }
 
-    /// Creates or grows the volume as the entry asks. One that hosts know is waited for if the drive is not there.
+    /// Creates or grows the volume as the entry asks. One that hosts know is waited for if the drive is not there,
+    /// and is served at its whole size if that is larger.
     pub fn open(
         &self,
         entry: &NamespaceConfig,
@@ -158,34 +156,26 @@ impl Volumes {
                 self.blame(format!("its blocks have {} bytes: remove `block_size`", self.info.block_size))
             );
         }
-        let (mut found, fresh) = (None, entry.uuid.map_or_else(random_uuid, Ok)?);
-        let opened = self.change(known.is_none().then_some(false), |table| match table.find(name) {
-            Some(&Volume { uuid, .. }) if entry.uuid.is_some_and(|wanted| wanted != uuid) => {
-                Err(format!("volume {name} has the uuid {uuid}: remove `uuid`, or correct it"))
+        let block_size = u64::from(self.info.block_size);
+        let (uuid, was, served) = match (self.provide(name, entry.uuid, *size, known.is_some()), known) {
+            (Ok((uuid, was)), _) => (uuid, was, was.max(*size)),
+            (Err(_), Some(&KnownDrive { volume: Some(uuid), blocks, .. })) if self.keeper.is_ailing() => {
+                (uuid, blocks * block_size, blocks * block_size)
             }
-            Some(&Volume { uuid, size: was, .. }) => {
-                found = Some((uuid, was));
-                table.grow(name, *size)
-            }
-            None if known.is_some() => Err(format!(
-                "volume {name} is a disk that hosts know, and is missing: give the entry a new `uuid` to start empty"
-            )),
-            None => table.create(name, fresh, *size),
-        });
-        let (uuid, size, made) = match (opened, found, known) {
-            (Ok(()), None, _) => (fresh, *size, Some(Made::Volume)),
-            (Ok(()), Some((uuid, was)), _) => {
-                (uuid, *size, (was < *size).then(|| Made::Growth(self.growth(was, *size))))
-            }
-            (Err(_), _, Some(&KnownDrive { volume: Some(uuid), blocks, .. })) if self.keeper.is_ailing() => {
-                let was = blocks * u64::from(self.info.block_size);
-                super::upkeep::refuse_shrinking(was, *size).map_err(|why| format!("volume {name}: {why}"))?;
-                (uuid, was, None)
-            }
-            (Err(fault), ..) => return Err(fault),
+            (Err(fault), _) => return Err(fault),
+        };
+        if served > *size {
+            tracing::warn!(
+                "volume {name} has grown to {served} bytes, which are all served, and `size` says {size}: \
+                 correct `size`, or repeat the resize"
+            );
+        }
+        let made = match was {
+            0 => Some(Made::Volume),
+            _ => (was < served).then(|| Made::Growth(self.growth(was, served))),
         };
         let info = DeviceInfo {
-            blocks: size / u64::from(self.info.block_size),
+            blocks: served / block_size,
             identity: format!("{IDENTITY}{uuid}"),
             description: format!("volume {name} on {}", self.info.description),
             volume: Some(uuid),
@@ -205,14 +195,53 @@ impl Volumes {
         ))
     }
 
+    /// Sees to it that the volume has at least `size` bytes. Returns its uuid, and the bytes that it had, if any.
+    fn provide(
+        &self,
+        name: &str,
+        uuid: Option<Uuid>,
+        size: u64,
+        is_known: bool,
+    ) -> Result<(Uuid, u64), String> {
+        let is_meant = |volume: &Volume| uuid.is_none_or(|uuid| uuid == volume.uuid);
+        // A kill during a resize leaves it larger than its entry, and hosts may have written to the new blocks.
+        let wanted = |volume: &Volume| if is_known { size.max(volume.size) } else { size };
+        // A change copies the whole table, which a start must not do for each of thousands.
+        let as_it_is = self.settled(name).filter(|volume| is_meant(volume) && wanted(volume) == volume.size);
+        if let Some(volume) = as_it_is {
+            return Ok((volume.uuid, volume.size));
+        }
+        let mut found = (uuid.unwrap_or_else(Uuid::new_v4), 0);
+        self.change((!is_known).then_some(false), |table| match table.find(name) {
+            Some(volume) if !is_meant(volume) => {
+                Err(format!("volume {name} has the uuid {}: remove `uuid`, or correct it", volume.uuid))
+            }
+            Some(volume) => {
+                found = (volume.uuid, volume.size);
+                table.grow(name, wanted(volume))
+            }
+            None if is_known => Err(format!(
+                "volume {name} is a disk that hosts know, and is missing: give the entry a new `uuid` to start empty"
+            )),
+            None => table.create(name, found.0, size),
+        })?;
+        Ok(found)
+    }
+
+    /// The volume, if the table has been read and needs no mending.
+    fn settled(&self, name: &str) -> Option<Volume> {
+        let look = |ledger: &mut Ledger| match &ledger.content {
+            Some(Content::Volumes(found)) if found.is_settled_on(self.serial()) => {
+                found.table.find(name).cloned()
+            }
+            _ => None,
+        };
+        self.keeper.visit().ok()?.ledger(look).ok()?
+    }
+
     fn growth(&self, from: u64, to: u64) -> Size {
         Size { added: to - from, ..Size::of(to / u64::from(self.info.block_size)) }
     }
-}
-
-fn random_uuid() -> Result<Uuid, String> {
-    let bytes = crate::runtime::random_secret().map_err(|error| error.to_string())?;
-    Ok(uuid::Builder::from_random_bytes(bytes).into_uuid())
 }
 
 struct Tenant {

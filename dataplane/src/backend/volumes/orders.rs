@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub use super::table::{MAX_VOLUMES, check_name};
-use super::{Content, Media, Volumes, random_uuid, store};
+use super::{Content, Media, Volumes, store};
 use crate::Error;
 use crate::backend::{Device, Opener};
 use crate::config::{BackendConfig, Drive, NamespaceConfig};
@@ -92,7 +92,7 @@ impl Volumes {
                     Some(volume) => {
                         Err(format!("volume {name} is there already, with {} bytes", volume.size))
                     }
-                    None => table.create(name, random_uuid()?, *size),
+                    None => table.create(name, Uuid::new_v4(), *size),
                 })
             }
             Order::Grow { name, size } => self.change(None, |table| table.grow(name, *size)),

@@ -1,7 +1,7 @@
 //! Changes the table on a drive, so that a power cut at any point leaves the old or the new.
 
 use super::format;
-use super::survey::{Content, Found, Geometry, PIECE, Survey};
+use super::survey::{Content, Found, Geometry, PIECE, Reader, Survey};
 use super::table::{COPY, Extent, Table};
 
 /// So that no one command takes long.

@@ -38,6 +38,55 @@ pub(in crate::backend) struct Found {
     pub(super) behind: Option<usize>,
 }
 
+impl Found {
+    /// Whether both copies are alike, and were written to the drive with this serial.
+    pub(super) fn is_settled_on(&self, serial: &str) -> bool {
+        self.behind.is_none() && self.table.serial == serial
+    }
+}
+
+/// Says what to read of a drive, and does no I/O itself.
+pub(in crate::backend) trait Reader {
+    /// The offset and the length. None when it has all that it needs.
+    fn next_read(&self) -> Option<(u64, usize)>;
+
+    fn take(&mut self, read: Result<Vec<u8>, String>);
+}
+
+/// Reads only the two headers, of a drive that is to be served whole.
+pub(in crate::backend) struct Glance {
+    geometry: Geometry,
+    /// Whether each that has been asked for starts this drive's volumes.
+    headers: Vec<Result<bool, String>>,
+}
+
+impl Glance {
+    pub fn new(geometry: Geometry) -> Self {
+        Self { geometry, headers: Vec::new() }
+    }
+
+    /// One header is enough to tell, so a bad block does not keep a drive from being served.
+    pub fn has_volumes(&self) -> Result<bool, String> {
+        match &self.headers[..] {
+            [Err(error), Err(_)] => {
+                Err(format!("neither end can be read, to see whether it has volumes: {error}"))
+            }
+            headers => Ok(headers.contains(&Ok(true))),
+        }
+    }
+}
+
+impl Reader for Glance {
+    fn next_read(&self) -> Option<(u64, usize)> {
+        Some((*self.geometry.starts()?.get(self.headers.len())?, self.geometry.block_size as usize))
+    }
+
+    fn take(&mut self, read: Result<Vec<u8>, String>) {
+        self.headers.push(read.map(|start| format::has_volumes_of(&start, &self.geometry.serial)));
+    }
+}
+
+/// Reads both copies of the table.
 pub(in crate::backend) struct Survey {
     geometry: Geometry,
     /// What has been read of each copy, or why the rest cannot be.
@@ -65,19 +114,6 @@ impl Survey {
             let left = wanted.checked_sub(bytes.len() as u64).filter(|&left| left > 0)?;
             Some((copy, start + bytes.len() as u64, left.min(PIECE as u64)))
         })
-    }
-
-    /// The offset and the length. None when it has all that it needs.
-    pub fn next_read(&self) -> Option<(u64, usize)> {
-        self.next().map(|(_, offset, len)| (offset, len as usize))
-    }
-
-    pub fn take(&mut self, read: Result<Vec<u8>, String>) {
-        let copy = &mut self.copies[self.next().expect("it has asked for that").0];
-        match (read, &mut *copy) {
-            (Ok(read), Ok(bytes)) => bytes.extend(read),
-            (read, _) => *copy = read,
-        }
     }
 
     pub fn verdict(self) -> Content {
@@ -124,5 +160,19 @@ impl Survey {
             ));
         }
         Content::Volumes(Found { table, behind })
+    }
+}
+
+impl Reader for Survey {
+    fn next_read(&self) -> Option<(u64, usize)> {
+        self.next().map(|(_, offset, len)| (offset, len as usize))
+    }
+
+    fn take(&mut self, read: Result<Vec<u8>, String>) {
+        let copy = &mut self.copies[self.next().expect("it has asked for that").0];
+        match (read, &mut *copy) {
+            (Ok(read), Ok(bytes)) => bytes.extend(read),
+            (read, _) => *copy = read,
+        }
     }
 }

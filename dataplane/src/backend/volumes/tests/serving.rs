@@ -220,6 +220,51 @@ fn a_drive_that_is_away_is_waited_for_and_its_table_is_read_anew() {
 }
 
 #[test]
+fn a_whole_drive_that_returns_with_volumes_is_refused() {
+    let drive = new_drive(Addressing::Prp, 4 << 20);
+    let halted = halted(&drive, &[]).start().unwrap().kill();
+    // As on another machine.
+    sim::volumes(&drive, &create("a", GRAIN)).unwrap();
+    drive.pull();
+    let mut world = halted.start().unwrap();
+    let (mut host, table) = (Tenant::of(&mut world, 1), drive.contents(0, 8));
+    drive.plug_in();
+    assert!(host.run(&mut world, Op::Write { lba: 0, fua: true }, vec![1; 4096]).is_err());
+    let until = world.now + 10 * SECOND;
+    while world.snapshot().drives[0].condition.state != DriveState::Refused {
+        assert!(world.now < until);
+        world.round(10 * MILLISECOND).unwrap();
+    }
+    assert!(world.snapshot().drives[0].condition.reason.as_ref().unwrap().contains("has volumes"));
+    assert!(drive.contents(0, 8) == table);
+}
+
+#[test]
+fn a_drive_is_served_whole_only_if_one_end_can_be_read() {
+    let drive = new_drive(Addressing::Prp, 4 << 20);
+    (0..3).for_each(|skip| drive.fail_command(skip, Status::UNRECOVERED_READ_ERROR));
+    assert!(refusal(halted(&drive, &[])).contains("neither end can be read"));
+    assert!(halted(&drive, &[]).start().is_ok());
+}
+
+#[test]
+fn a_volume_that_a_kill_has_left_larger_than_its_entry_is_all_served() {
+    let drive = new_drive(Addressing::Prp, 4 << 20);
+    let halted = halted(&drive, &[("a", GRAIN), ("b", GRAIN)]).start().unwrap().kill();
+    for name in ["a", "b"] {
+        sim::volumes(&drive, &Order::Grow { name: name.into(), size: 2 * GRAIN }).unwrap();
+    }
+    let sizes =
+        |world: &mut World| Vec::from_iter(world.snapshot().namespaces.iter().map(|it| it.size_bytes));
+    let mut world = halted.start().unwrap();
+    assert_eq!(sizes(&mut world), [2 * GRAIN; 2]);
+    apply(&mut world, |all| all[1] = entry(2, "b", 2 * GRAIN)).unwrap();
+    let halted = world.kill();
+    drive.pull();
+    assert_eq!(sizes(&mut halted.start().unwrap()), [2 * GRAIN; 2]);
+}
+
+#[test]
 fn a_thousand_volumes_are_served_from_one_drive() {
     let (drive, names) =
         (new_drive(Addressing::DwordSgl, 128 << 20), Vec::from_iter((0..1000).map(|n| format!("vm-{n}"))));
