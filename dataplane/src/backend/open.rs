@@ -5,6 +5,7 @@ use std::sync::Arc;
 use shunt_netstack::Region;
 
 use super::nvme::Wanted;
+use super::paths::PathEntry;
 use super::{Device, KnownDrive, file, null, nvme, pmem, ram};
 use crate::config::BackendConfig;
 
@@ -42,6 +43,7 @@ impl Opener {
         known: Option<&KnownDrive>,
     ) -> Result<Device, String> {
         let chosen = checked(block_size)?;
+        let entry = |path, size| PathEntry { path, size, block_size: chosen, read_only };
         match config {
             BackendConfig::Nvme { drive, sgl, nsid } => {
                 let mut wanted =
@@ -53,8 +55,8 @@ impl Opener {
             BackendConfig::Volume { drive, .. } => {
                 self.drives.open(drive, &Wanted { known, read_only, ..Wanted::for_volumes(self.cores) })
             }
-            BackendConfig::File { path, size } => file::open(path, *size, chosen, read_only, self.cores),
-            BackendConfig::Pmem { path, size } => pmem::open(path, *size, chosen, read_only, self.cores),
+            BackendConfig::File { path, size } => file::open(entry(path, *size), self.cores),
+            BackendConfig::Pmem { path, size } => pmem::open(entry(path, *size), self.cores),
             BackendConfig::Ram { size } => ram::open(*size, chosen, self.cores),
             BackendConfig::Null { size } => null::open(*size, chosen, self.cores),
         }
@@ -75,13 +77,14 @@ pub(crate) fn probe(
     read_only: bool,
 ) -> Result<String, String> {
     let block_size = checked(block_size)?;
+    let entry = |path, size| PathEntry { path, size, block_size, read_only };
     match config {
         BackendConfig::Nvme { drive, .. } => nvme::probe(drive),
         BackendConfig::Volume { drive, name, .. } => {
             nvme::probe(drive).map(|drive| format!("volume {name} on {drive}"))
         }
-        BackendConfig::File { path, size } => file::probe(path, *size, block_size, read_only),
-        BackendConfig::Pmem { path, size } => pmem::probe(path, *size, block_size, read_only),
+        BackendConfig::File { path, size } => file::probe(entry(path, *size)),
+        BackendConfig::Pmem { path, size } => pmem::probe(entry(path, *size)),
         BackendConfig::Ram { size } => ram::probe(*size, block_size),
         BackendConfig::Null { size } => null::open(*size, block_size, 0).map(|null| null.info.description),
     }

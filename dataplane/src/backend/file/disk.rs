@@ -1,6 +1,6 @@
 //! Finds, creates, locks and measures the file or block device.
 
-use std::fs::{self, File, Metadata, TryLockError};
+use std::fs::{self, File, Metadata};
 use std::io::{self, Seek, SeekFrom};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
@@ -8,11 +8,10 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::unistd::{AccessFlags, eaccess};
 use shunt_netstack::FRAME_SIZE;
 
 use crate::backend::open::whole_blocks;
-use crate::backend::paths::{self, explain, folder, shown};
+use crate::backend::paths::{self, PathEntry, explain, folder, shown};
 use crate::backend::upkeep::{Size, Upkeep, refuse_shrinking};
 
 /// What all cores share.
@@ -30,12 +29,8 @@ pub(super) struct Disk {
 }
 
 impl Disk {
-    pub fn open(path: &Path, size: Option<u64>, block_size: u32, read_only: bool) -> Result<Self, String> {
-        Self::try_open(path, size, block_size, read_only)
-            .map_err(|refusal| format!("{}: {refusal}", shown(path)))
-    }
-
-    fn try_open(path: &Path, size: Option<u64>, block_size: u32, read_only: bool) -> Result<Self, String> {
+    pub fn open(entry: PathEntry) -> Result<Self, String> {
+        let PathEntry { path, size, block_size, read_only } = entry;
         let (kind, file) = match Kind::of(path)? {
             Some(kind) => (kind, kind.open(path, !read_only)?),
             None => (Kind::File, create(path, size_to_create(size, block_size)?)?),
@@ -131,11 +126,11 @@ impl Upkeep for Disk {
     }
 
     fn is_at(&self, path: &Path) -> bool {
-        let name = |found: Metadata| match self.kind {
-            Kind::File => (found.dev(), found.ino()),
-            Kind::Device => (found.rdev(), 0),
-        };
-        matches!((path.metadata().map(name), self.file.metadata().map(name)), (Ok(a), Ok(b)) if a == b)
+        let rdev = |found: io::Result<Metadata>| found.ok().map(|found| found.rdev());
+        match self.kind {
+            Kind::File => paths::leads_to(path, &self.file),
+            Kind::Device => rdev(path.metadata()).is_some_and(|it| Some(it) == rdev(self.file.metadata())),
+        }
     }
 
     fn take_back(&self, size: &Size) -> Result<(), String> {
@@ -145,15 +140,6 @@ impl Upkeep for Disk {
         let was = size.blocks * u64::from(self.block_size) - size.added;
         self.set_len(was).map_err(|refusal| format!("{}: {refusal}", self.name()))
     }
-}
-
-pub(super) fn probe(
-    path: &Path,
-    size: Option<u64>,
-    block_size: u32,
-    read_only: bool,
-) -> Result<String, String> {
-    try_probe(path, size, block_size, read_only).map_err(|refusal| format!("{}: {refusal}", shown(path)))
 }
 
 /// What [`Disk::identity`] would be, if `path` were opened.
@@ -166,20 +152,18 @@ pub(in crate::backend) fn identify(path: &Path) -> Option<String> {
     Some(shown(&resolved))
 }
 
-fn try_probe(path: &Path, size: Option<u64>, block_size: u32, read_only: bool) -> Result<String, String> {
+pub(super) fn probe(entry: PathEntry) -> Result<String, String> {
+    let PathEntry { path, size, block_size, .. } = entry;
     let Some(kind) = Kind::of(path)? else {
         size_to_create(size, block_size)?;
-        eaccess(folder(path), AccessFlags::W_OK | AccessFlags::X_OK)
-            .map_err(|errno| explain("create it", &errno.into()))?;
+        paths::check_creatable(path)?;
         return Ok(format!("{}, to be created", Kind::File.name(path)));
     };
-    if !read_only {
-        eaccess(path, AccessFlags::W_OK).map_err(|errno| explain("write to it", &errno.into()))?;
-    }
+    entry.check_access()?;
     let file = File::open(path).map_err(|error| explain("open it", &error))?;
     measure(&file, size, block_size)?;
     let description = format!("{}, {}", kind.name(path), mode(go_direct(&file, block_size)));
-    if let Err(TryLockError::WouldBlock) = file.try_lock_shared() {
+    if !paths::lock_to_read(&file) {
         return Ok(format!("{description}, now in use by another process"));
     }
     kind.open(path, false).map(|_| description)
@@ -214,7 +198,7 @@ impl Kind {
 }
 
 fn size_to_create(size: Option<u64>, block_size: u32) -> Result<u64, String> {
-    let size = size.ok_or("it does not exist: correct `path`, or give a `size` to have it created")?;
+    let size = paths::size_to_create(size)?;
     whole_blocks(size, block_size).map(|_| size)
 }
 
@@ -238,15 +222,13 @@ fn create(path: &Path, size: u64) -> Result<File, String> {
 /// The whole blocks that it holds.
 fn measure(mut file: &File, size: Option<u64>, block_size: u32) -> Result<u64, String> {
     let found = file.seek(SeekFrom::End(0)).map_err(|error| explain("measure it", &error))?;
-    match size {
-        Some(size) if size != found => {
-            Err(format!("it holds {found} bytes and `size` says {size}: correct `size`, or remove it"))
-        }
-        _ if found < block_size.into() => {
-            Err(format!("its {found} bytes are less than a block: enlarge it, such as with `truncate -s 1G`"))
-        }
-        _ => Ok(found / u64::from(block_size)),
+    paths::check_size(found, size)?;
+    if found < block_size.into() {
+        return Err(format!(
+            "its {found} bytes are less than a block: enlarge it, such as with `truncate -s 1G`"
+        ));
     }
+    Ok(found / u64::from(block_size))
 }
 
 /// Turns O_DIRECT on, if it works for single blocks.

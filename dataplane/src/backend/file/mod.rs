@@ -5,25 +5,19 @@ mod job;
 mod queue;
 mod ring;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use self::disk::Disk;
 pub(super) use self::disk::identify;
 use self::queue::Queue;
 use self::ring::Uring;
+use super::paths::{PathEntry, named};
 use super::{BackendSeed, Device, DeviceInfo};
 
-pub(super) fn open(
-    path: &Path,
-    size: Option<u64>,
-    block_size: u32,
-    read_only: bool,
-    cores: usize,
-) -> Result<Device, String> {
+pub(super) fn open(entry: PathEntry, cores: usize) -> Result<Device, String> {
     // First, so that no file is created in vain.
     let urings = (0..cores).map(|_| Uring::new()).collect::<Result<Vec<_>, _>>()?;
-    let disk = Arc::new(Disk::open(path, size, block_size, read_only)?);
+    let disk = Arc::new(named(entry.path, || Disk::open(entry))?);
     let seed = |uring| -> Result<BackendSeed, String> {
         let (disk, sync_handle) = (disk.clone(), disk.sync_handle()?);
         Ok(Box::new(move || Box::new(Queue::new(uring, disk, sync_handle))))
@@ -31,7 +25,7 @@ pub(super) fn open(
     Ok(Device {
         volumes: None,
         info: DeviceInfo {
-            block_size,
+            block_size: entry.block_size,
             blocks: disk.blocks,
             volatile_cache: true,
             write_units: None,
@@ -46,12 +40,7 @@ pub(super) fn open(
     })
 }
 
-pub(super) fn probe(
-    path: &Path,
-    size: Option<u64>,
-    block_size: u32,
-    read_only: bool,
-) -> Result<String, String> {
+pub(super) fn probe(entry: PathEntry) -> Result<String, String> {
     Uring::new()?;
-    disk::probe(path, size, block_size, read_only)
+    named(entry.path, || disk::probe(entry))
 }

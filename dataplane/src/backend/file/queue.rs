@@ -152,12 +152,15 @@ impl Backend for Queue {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::paths::PathEntry;
     use crate::backend::tests::run;
 
     #[test]
     fn after_one_flush_has_failed_none_succeeds_on_any_core() {
         let folder = tempfile::tempdir().unwrap();
-        let disk = Arc::new(Disk::open(&folder.path().join("disk"), Some(4096), 512, false).unwrap());
+        let path = &folder.path().join("disk");
+        let entry = PathEntry { path, size: Some(4096), block_size: 512, read_only: false };
+        let disk = Arc::new(Disk::open(entry).unwrap());
         let queue = |sync_handle| Queue::new(Uring::new().unwrap(), disk.clone(), sync_handle);
         // A pipe cannot be synced.
         let pipe = std::os::fd::OwnedFd::from(io::pipe().unwrap().0);

@@ -22,7 +22,6 @@ mod tests;
 use std::path::Path;
 use std::sync::Arc;
 
-use nix::unistd::{AccessFlags, eaccess};
 use shunt_fabric::limits::MAX_TRANSFER;
 use shunt_fabric::target::WriteUnits;
 
@@ -33,10 +32,10 @@ use self::header::Header;
 use self::helper::Helper;
 use self::media::Persistence;
 use self::place::Place;
-use self::pool::{Pool, Site, check_size, layout_to_create};
+use self::pool::{Pool, Site, layout_to_create};
 use self::relayed::{Hatch, Relayed};
 use super::open::whole_blocks;
-use super::paths::{explain, shown};
+use super::paths::{self, PathEntry, named, shown};
 use super::{BackendSeed, Device, DeviceInfo, Size, Upkeep};
 
 /// How the name of a pool's data starts.
@@ -44,13 +43,8 @@ pub(crate) const IDENTITY: &str = "pmem pool ";
 
 const _: () = assert!(MAX_TRANSFER <= MAX_WRITE);
 
-pub(super) fn open(
-    path: &Path,
-    size: Option<u64>,
-    block_size: u32,
-    read_only: bool,
-    cores: usize,
-) -> Result<Device, String> {
+pub(super) fn open(entry: PathEntry, cores: usize) -> Result<Device, String> {
+    let PathEntry { path, size, block_size, read_only } = entry;
     let pool = named(path, || {
         size.map(|size| whole_blocks(size, block_size)).transpose()?;
         Pool::open(path, size, !read_only)
@@ -98,27 +92,21 @@ fn device(pool: Pool, block_size: u32, cores: usize) -> Device {
     Device { volumes: None, info, backends, upkeep: served, close }
 }
 
-pub(super) fn probe(
-    path: &Path,
-    size: Option<u64>,
-    block_size: u32,
-    read_only: bool,
-) -> Result<String, String> {
+pub(super) fn probe(entry: PathEntry) -> Result<String, String> {
+    let PathEntry { path, size, block_size, read_only } = entry;
     named(path, || {
         size.map(|size| whole_blocks(size, block_size)).transpose()?;
         let Some(site) = Site::open(path, false)? else {
             Place::probe_creation(path, layout_to_create(size)?.len())?;
             return Ok(format!("pmem {}, to be created", shown(path)));
         };
-        if !read_only {
-            eaccess(path, AccessFlags::W_OK).map_err(|errno| explain("write to it", &errno.into()))?;
-        }
+        entry.check_access()?;
         let (description, is_idle) =
-            (format!("{}, {}", site.name(), site.manner()), site.place.lock_to_read());
+            (format!("{}, {}", site.name(), site.manner()), paths::lock_to_read(&site.place.file));
         let Some((header, _)) = site.survey()? else {
             return Ok(format!("{description}, to be given a pool of {} bytes", site.plan(size)?.size));
         };
-        check_size(header, size)?;
+        paths::check_size(header.layout.size, size)?;
         if !is_idle {
             return Ok(format!("{description}, now in use by another process"));
         }
@@ -141,10 +129,6 @@ pub(crate) fn is_blank(path: &Path) -> bool {
 /// It goes with the data, as the names of DAX devices change from boot to boot.
 fn identity(header: Header) -> String {
     format!("{IDENTITY}{}", header.uuid)
-}
-
-fn named<T>(path: &Path, work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
-    work().map_err(|refusal| format!("{}: {refusal}", shown(path)))
 }
 
 struct Served {
@@ -176,7 +160,7 @@ impl Upkeep for Served {
     }
 
     fn is_at(&self, path: &Path) -> bool {
-        self.pool.site.place.is_at(path)
+        paths::leads_to(path, &self.pool.site.place.file)
     }
 }
 

@@ -6,8 +6,8 @@ use serde::Serialize;
 
 use super::blocks::{Blocks, MAX_WRITE};
 use super::header::{FORMAT, Header};
-use super::named;
 use super::pool::{Pool, Site};
+use crate::backend::paths::{self, named};
 
 /// The most problems that a report lists.
 const LISTED: usize = 20;
@@ -93,7 +93,7 @@ pub fn check(path: &Path) -> Result<Report, String> {
 pub fn grow(path: &Path, size: u64) -> Result<Option<impl FnOnce() + use<>>, String> {
     named(path, || {
         let Some(site) = Site::open(path, true)? else { return Ok(None) };
-        site.place.lock()?;
+        paths::lock(&site.place.file)?;
         let Some((header, _)) = site.survey()? else { return Ok(None) };
         let pool = Pool::recover(site, header, true)?;
         let was = pool.grow(size)?;
@@ -104,7 +104,7 @@ pub fn grow(path: &Path, size: u64) -> Result<Option<impl FnOnce() + use<>>, Str
 /// The site, whether no target has it, its header, and how many copies of that are sound.
 fn visit(path: &Path) -> Result<(Site, bool, Header, usize), String> {
     let site = Site::open(path, false)?.ok_or("it does not exist")?;
-    let is_idle = site.place.lock_to_read();
+    let is_idle = paths::lock_to_read(&site.place.file);
     let (header, sound_copies) = site.survey()?.ok_or("it holds no pool yet: serving it makes one")?;
     Ok((site, is_idle, header, sound_copies))
 }

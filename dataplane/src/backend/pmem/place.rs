@@ -1,6 +1,6 @@
 //! The file or the device-DAX node that a pool is in.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::fcntl::{AT_FDCWD, FallocateFlags, RenameFlags, fallocate, renameat2};
 use nix::sys::statvfs::{Statvfs, fstatvfs, statvfs};
-use nix::unistd::{AccessFlags, eaccess};
 
 use crate::backend::paths::{self, explain, folder};
 
@@ -66,18 +65,8 @@ impl Place {
 
     /// Why a pool of `len` bytes could not be created.
     pub fn probe_creation(path: &Path, len: u64) -> Result<(), String> {
-        let cannot = |errno: Errno| explain("create it", &errno.into());
-        eaccess(folder(path), AccessFlags::W_OK | AccessFlags::X_OK).map_err(cannot)?;
-        check_room(&statvfs(folder(path)).map_err(cannot)?, len)
-    }
-
-    pub fn lock(&self) -> Result<(), String> {
-        paths::lock(&self.file)
-    }
-
-    /// False if a target has it. Otherwise none can take it, until this is dropped.
-    pub fn lock_to_read(&self) -> bool {
-        !matches!(self.file.try_lock_shared(), Err(TryLockError::WouldBlock))
+        paths::check_creatable(path)?;
+        check_room(&statvfs(folder(path)).map_err(|errno| explain("create it", &errno.into()))?, len)
     }
 
     pub fn len(&self) -> Result<u64, String> {
@@ -103,11 +92,6 @@ impl Place {
     pub fn shorten(&self, len: u64) -> Result<(), String> {
         let shortened = self.device.map_or_else(|| self.file.set_len(len), |_| Ok(()));
         shortened.map_err(|error| explain("resize it", &error))
-    }
-
-    pub fn is_at(&self, path: &Path) -> bool {
-        let name = |found: fs::Metadata| (found.dev(), found.ino());
-        matches!((path.metadata().map(name), self.file.metadata().map(name)), (Ok(a), Ok(b)) if a == b)
     }
 }
 

@@ -8,7 +8,7 @@ use super::blocks::{Blocks, Layout, MAX_SIZE, MIN_SIZE, PAGE};
 use super::header::{self, Found, Header};
 use super::media::{Fault, Mapping, Media, Persistence};
 use super::place::Place;
-use crate::backend::paths::{explain, shown};
+use crate::backend::paths::{self, explain, shown};
 use crate::backend::upkeep::refuse_shrinking;
 
 /// What must be zeros before a device is taken. File systems and volume managers sign within it.
@@ -94,9 +94,7 @@ impl Site {
     }
 
     fn format(&self, layout: Layout) -> Result<Header, String> {
-        let mut random = [0; 16];
-        getrandom::fill(&mut random).map_err(|error| format!("cannot make its uuid: {error}"))?;
-        let header = Header { uuid: uuid::Builder::from_random_bytes(random).into_uuid(), layout };
+        let header = Header { uuid: uuid::Uuid::new_v4(), layout };
         self.make_room(0, layout)?;
         header::format(&self.media, header).map_err(|Fault| UNWRITABLE)?;
         Ok(header)
@@ -107,7 +105,7 @@ fn truncated(len: u64, layout: Layout) -> String {
     format!("it is truncated: it has {len} bytes, and its pool takes {}", layout.len())
 }
 
-pub(super) fn layout_of(size: u64) -> Result<Layout, String> {
+fn layout_of(size: u64) -> Result<Layout, String> {
     if !(MIN_SIZE..=MAX_SIZE).contains(&size) {
         return Err(format!("a pool holds 16MiB to 16TiB, and not {size} bytes: correct `size`"));
     }
@@ -115,16 +113,7 @@ pub(super) fn layout_of(size: u64) -> Result<Layout, String> {
 }
 
 pub(super) fn layout_to_create(size: Option<u64>) -> Result<Layout, String> {
-    layout_of(size.ok_or("it does not exist: correct `path`, or give a `size` to have it created")?)
-}
-
-pub(super) fn check_size(header: Header, size: Option<u64>) -> Result<(), String> {
-    match (size, header.layout.size) {
-        (Some(size), found) if size != found => {
-            Err(format!("it holds {found} bytes and `size` says {size}: correct `size`, or remove it"))
-        }
-        _ => Ok(()),
-    }
+    layout_of(paths::size_to_create(size)?)
 }
 
 pub(super) struct Pool {
@@ -142,13 +131,13 @@ impl Pool {
             Place::probe_creation(path, layout.len())?;
             Place::create(path, &header::UNFINISHED)?;
             let site = Site::open(path, true)?.ok_or("it was removed as it was being made")?;
-            site.place.lock()?;
+            paths::lock(&site.place.file)?;
             let header = site.format(layout).inspect_err(|_| _ = fs::remove_file(path))?;
             return Self::recover(site, header, true);
         };
-        site.place.lock()?;
+        paths::lock(&site.place.file)?;
         let header = match site.survey()? {
-            Some((header, _)) => check_size(header, size).map(|()| header)?,
+            Some((header, _)) => paths::check_size(header.layout.size, size).map(|()| header)?,
             None if to_write => site.format(site.plan(size)?)?,
             None => return Err("it holds no pool yet, and was opened read-only".into()),
         };
