@@ -140,5 +140,11 @@ fn a_disk_follows_its_pool_and_never_becomes_another() {
     fs::rename(other.path("pool"), site.path("pool")).unwrap();
     refused("would now be \"pmem pool");
     site.edit("\"pool\"", "\"moved\"");
-    site.serve().stop(Signal::SIGTERM).success();
+    let target = site.serve();
+    site.run(&format!("namespace remove {NQN} 1 -c shunt.toml")).success();
+    fs::write(site.path("blank"), "SHUNTNEW").unwrap();
+    let add = "--backend pmem --path blank --size 32MiB --uuid 0f01fb42-9f7f-4856-b0b3-51e60b8de349";
+    site.run(&format!("namespace add {NQN} {add} -c shunt.toml")).assert_refused(&["its pool is missing"]);
+    assert_eq!(fs::read(site.path("blank")).unwrap(), b"SHUNTNEW");
+    target.stop(Signal::SIGTERM).success();
 }

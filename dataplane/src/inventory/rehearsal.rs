@@ -7,12 +7,24 @@ use crate::{Error, Place};
 
 impl Inventory {
     pub fn rehearse(&self, config: &Config) -> Result<(), Error> {
+        self.rehearse_some(config, |_| true)
+    }
+
+    /// Comes before a change, as a pool that has been made on a device cannot be taken back.
+    pub fn rehearse_new_pools(&self, config: &Config) -> Result<(), Error> {
+        self.rehearse_some(config, |backend| {
+            matches!(backend, BackendConfig::Pmem { path, .. } if path.exists() && backend::pmem::is_blank(path))
+        })
+    }
+
+    fn rehearse_some(&self, config: &Config, is_meant: impl Fn(&BackendConfig) -> bool) -> Result<(), Error> {
         rules::refuse_fixed(&self.config, config)?;
         let kept = rules::kept(self, config)?;
         for (position, (subsystem, kept)) in config.subsystems.iter().zip(kept).enumerate() {
             for (index, (namespace, handle)) in subsystem.namespaces.iter().zip(kept.handles).enumerate() {
                 let was = handle.map(|handle| &self.devices[&handle].backend);
                 let verdict = match (was, &namespace.backend) {
+                    (_, backend) if !is_meant(backend) => Ok(()),
                     (None, _) => {
                         let own = SubsystemConfig::open(subsystem.nqn.clone(), vec![namespace.clone()]);
                         let state_dir = config.state_dir.clone();

@@ -92,6 +92,7 @@ impl Changer {
         let mut devices = self.lock();
         let (inventory, opener, roster) = devices.as_mut().ok_or_else(Error::stopping)?;
         let monitor = Monitor(self.reports.clone());
+        inventory.rehearse_new_pools(config)?;
         let (draft, ports) = roster.prepare(config, opener, &monitor)?;
         let moves_doors = !ports.doors.is_empty();
         let mut warnings = inventory.apply(
