@@ -6,10 +6,9 @@ use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 use std::str::FromStr;
 
-use uuid::{Builder, Uuid};
+use uuid::Uuid;
 
 use crate::host::{Error, Nqn};
-use crate::runtime::random_secret;
 
 /// Where nvme-cli keeps this machine's names.
 const FOLDER: &str = "/etc/nvme";
@@ -24,10 +23,7 @@ pub fn names(nqn: Option<Nqn>, id: Option<Uuid>) -> Result<(Nqn, Uuid), Error> {
 fn choose(nqn: Option<Nqn>, id: Option<Uuid>, folder: &Path) -> Result<(Nqn, Uuid), String> {
     let nqn = given_or_read(nqn, &folder.join("hostnqn"))?;
     let in_nqn = || nqn.as_ref()?.as_str().strip_prefix(UUID_NQN)?.parse().ok();
-    let id = match given_or_read(id, &folder.join("hostid"))?.or_else(in_nqn) {
-        Some(id) => id,
-        None => Builder::from_random_bytes(random_secret().map_err(|error| error.to_string())?).into_uuid(),
-    };
+    let id = given_or_read(id, &folder.join("hostid"))?.or_else(in_nqn).unwrap_or_else(Uuid::new_v4);
     Ok((nqn.unwrap_or_else(|| Nqn::of_host_id(id.into_bytes())), id))
 }
 
