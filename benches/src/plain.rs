@@ -5,10 +5,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use shunt_fabric::Nqn;
 use shunt_fabric::host::{Options, command};
 use shunt_fabric::limits::MAX_QUEUE_SIZE;
-use shunt_fabric::tcp::{Digest, Digests, HostConnection, HostEvent};
+use shunt_fabric::tcp::{Digest, Digests, HostConnection};
+use shunt_fabric::{HostEvent, Nqn};
 use shunt_nvme_spec::Command;
 use shunt_nvme_spec::fabrics::ANY_CONTROLLER;
 use shunt_nvme_spec::registers::{Cc, offset};

@@ -9,7 +9,7 @@ root=$out/slot/debian
 
 packages="systemd systemd-sysv systemd-resolved systemd-timesyncd udev dbus mount openssh-server
     grub-efi-amd64-bin libelf1t64
-    nvme-cli mdadm lvm2 ndctl e2fsprogs xfsprogs dosfstools fdisk
+    nvme-cli mdadm lvm2 ndctl daxctl e2fsprogs xfsprogs dosfstools fdisk
     rdma-core ibverbs-providers ibverbs-utils librdmacm1t64
     iproute2 iputils-ping ethtool pciutils procps less nano xz-utils zstd
     firmware-bnx2 firmware-bnx2x firmware-intel-misc firmware-misc-nonfree firmware-qlogic firmware-realtek"

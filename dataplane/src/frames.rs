@@ -1,6 +1,6 @@
 //! A command's data in frames: laid out to be sent, or gathered as it arrives.
 
-use shunt_fabric::tcp::Output;
+use shunt_fabric::Output;
 use shunt_netstack::{Buf, ConnId, FRAME_SIZE, Pool, ReadLayout, SendQueue, Transport};
 
 use crate::backend::Shape;

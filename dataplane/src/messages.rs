@@ -3,10 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, mpsc};
 
-use shunt_fabric::Tag;
 use shunt_fabric::io::View;
 use shunt_fabric::target::{Binding, Origin, QueueKey};
-use shunt_fabric::tcp::Fatal;
+use shunt_fabric::{Fatal, Tag};
 use shunt_netstack::{Address, Counters, Mac, PathReading};
 use shunt_nvme_spec::{Command, Status};
 

@@ -17,6 +17,7 @@
 
 pub mod auth;
 mod capsule;
+mod ends;
 pub mod host;
 pub mod io;
 pub mod keys;
@@ -30,5 +31,6 @@ pub mod tls;
 mod view;
 
 pub use capsule::{Tag, Transfer, Transport, direction};
+pub use ends::{Fatal, HostEvent, Output, Submitted};
 pub use nqn::{Nqn, NqnError};
 pub use profile::Profile;

@@ -1,7 +1,8 @@
 //! A bad command changes nothing, and a bad PDU ends only its own connection.
 
+use shunt_fabric::Fatal;
 use shunt_fabric::host::command;
-use shunt_fabric::tcp::{Fatal, Fault};
+use shunt_fabric::tcp::Fault;
 use shunt_netstack::{MILLISECOND, SECOND};
 use shunt_nvme_spec::fabrics::ANY_CONTROLLER;
 use shunt_nvme_spec::{Command, Status, opcode};

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use shunt_fabric::tcp::{Digest, Digests, Fatal, HostConnection, HostEvent};
+use shunt_fabric::tcp::{Digest, Digests, HostConnection};
+use shunt_fabric::{Fatal, HostEvent};
 use shunt_netstack::ConnId;
 use shunt_nvme_spec::{Command, Status};
 

@@ -8,7 +8,7 @@ use shunt_nvme_spec::opcode::admin;
 use super::bringup::Bringup;
 use super::connection::Connection;
 use super::{Controller, Error, Namespace, Options};
-use crate::tcp::{HostEvent, Output};
+use crate::{HostEvent, Output};
 
 /// One command of the controller's life, and one of the user's.
 const DEPTH: usize = 2;

@@ -5,9 +5,9 @@ use std::ops::Range;
 use shunt_nvme_spec::Command;
 
 use super::Options;
-use crate::Transport;
 use crate::rdma::HostQueue;
-use crate::tcp::{Digest, HostConnection, HostEvent, Output, Submitted};
+use crate::tcp::{Digest, HostConnection};
+use crate::{HostEvent, Output, Submitted, Transport};
 
 pub(super) enum Connection {
     Tcp(HostConnection),

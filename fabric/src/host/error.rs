@@ -2,8 +2,9 @@
 
 use shunt_nvme_spec::Status;
 
+use crate::Fatal;
 use crate::auth;
-use crate::tcp::{Fatal, Fault};
+use crate::tcp::Fault;
 
 /// Why a controller could not be had, or was lost. Its text is for people, and has none of the target's.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -12,7 +12,7 @@ use super::request::{Requests, Slot};
 use super::{Buffer, Controller, Error, Failure, Login, Network, Options, Stream};
 use crate::capsule::direction;
 use crate::rdma::Request;
-use crate::tcp::{HostEvent, Output};
+use crate::{HostEvent, Output};
 
 const ON_THE_WIRE: &str = "the protocol names only commands that were sent";
 

@@ -26,8 +26,8 @@ pub use login::Login;
 pub use op::{Buffer, Completion, Failure, Op, RawCommand, Refusal, Refused};
 
 use crate::keys::HostKeys;
-use crate::tcp::{Digests, Output};
-use crate::{Nqn, Transport, rdma, tls};
+use crate::tcp::Digests;
+use crate::{Nqn, Output, Transport, rdma, tls};
 
 const MILLISECOND: u64 = 1_000_000;
 const MAX_IO_QUEUES: u16 = 1024;

@@ -8,7 +8,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::private;
 use crate::capsule::{PLAIN_FLAGS, direction};
-use crate::tcp::{Fatal, HostEvent, Output, Submitted};
+use crate::{Fatal, HostEvent, Output, Submitted};
 
 pub struct HostQueue {
     /// By command id: the bytes that the command reads, if it has been sent.

@@ -47,20 +47,6 @@ impl Fault {
     }
 }
 
-/// The end of a connection. Send what has been written, then close.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fatal {
-    /// The peer broke the protocol, and the termination request that says so is written.
-    #[error("protocol error: {0}")]
-    Sent(Fault),
-    /// The peer sent a termination request.
-    #[error("terminated by the peer: {0}")]
-    Received(Fault),
-    /// The peer broke NVMe/RDMA, which has no way to tell it.
-    #[error("protocol error: {0}")]
-    Capsule(&'static str),
-}
-
 #[inline]
 pub(super) fn check(condition: bool, fault: Fault) -> Result<(), Fault> {
     if condition { Ok(()) } else { Err(fault) }

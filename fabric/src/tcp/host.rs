@@ -4,39 +4,17 @@ use std::ops::Range;
 
 use shunt_nvme_spec::{Command, Completion, SglDescriptor, Status, opcode};
 
-use super::Output;
 use super::digest::{Digest, Digests};
-use super::fault::{Fatal, Fault, check};
+use super::fault::{Fault, check};
 use super::pdu::{self, Common, Span, field};
 use super::reader::{CONTROLLER, Piece, Reader};
 use super::writer::Writer;
 use crate::capsule::{PLAIN_FLAGS, direction};
 use crate::limits::MAX_IN_CAPSULE;
+use crate::{Fatal, HostEvent, Output, Submitted};
 
 /// The least MAXH2CDATA that a controller may state.
 const MIN_DATA_LIMIT: u32 = 4096;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HostEvent {
-    /// The controller has answered, and commands can be submitted.
-    Ready,
-    /// The controller asks for the command's data: call [`HostConnection::begin_data`].
-    DataWanted { cid: u16 },
-    /// The last `len` consumed bytes belong at `offset` in the command's buffer.
-    Data { cid: u16, offset: u32, len: usize },
-    /// The command's id is free again. A bad data digest shows as a transient transport error.
-    Complete { cid: u16, status: Status, result: u64 },
-    /// Further input is discarded, and nothing more is written.
-    Fatal(Fatal),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Submitted {
-    /// Below the connection's depth, so it can index an array.
-    pub cid: u16,
-    /// The command's data must follow at once, and then [`HostConnection::end_data`].
-    pub in_capsule: bool,
-}
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum State {

@@ -14,18 +14,6 @@ mod target;
 mod writer;
 
 pub use digest::{Digest, Digests};
-pub use fault::{Fatal, Fault};
-pub use host::{HostConnection, HostEvent, Submitted};
+pub use fault::Fault;
+pub use host::HostConnection;
 pub use target::{Event, TargetConnection};
-
-/// The sending side of a connection's byte stream.
-pub trait Output {
-    fn write(&mut self, bytes: &[u8]);
-}
-
-impl Output for Vec<u8> {
-    #[inline]
-    fn write(&mut self, bytes: &[u8]) {
-        self.extend_from_slice(bytes);
-    }
-}

@@ -2,15 +2,14 @@
 
 use shunt_nvme_spec::{Command, Status};
 
-use super::Output;
 use super::digest::{Digest, Digests};
-use super::fault::{Fatal, Fault, check};
+use super::fault::{Fault, check};
 use super::pdu::{self, Common, Span, field};
 use super::reader::{HOST, Piece, Reader};
 use super::writer::Writer;
 use crate::capsule::Ring;
 use crate::limits::{MAX_IN_CAPSULE, MAX_TRANSFER};
-use crate::{Tag, Transfer};
+use crate::{Fatal, Output, Tag, Transfer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {

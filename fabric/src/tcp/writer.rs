@@ -2,10 +2,10 @@
 
 use zerocopy::{Immutable, IntoBytes, Unaligned};
 
-use super::Output;
 use super::digest::{Digest, Digests};
-use super::fault::{Fatal, Fault};
+use super::fault::Fault;
 use super::pdu::{self, COMMON_LEN, Common};
+use crate::{Fatal, Output};
 
 /// Enough to pad any header to any alignment.
 static PADDING: [u8; 128] = [0; 128];

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
-use shunt_dataplane::host::KeyFiles;
+use shunt_dataplane::host::arguments::KeyFiles;
 use shunt_hw_tests::lab::config::nqn;
 use shunt_hw_tests::lab::network::PREFIX_LENGTH;
 use shunt_hw_tests::rig::appliance::STORAGE_MAC;
@@ -42,7 +42,7 @@ pub fn set_up(visit: &Visit) -> Result<Deposit> {
     let files =
         KeyFiles { dhchap: fetch("host.key")?, dhchap_ctrl: fetch("ctrl.key")?, tls: fetch("tls.key")? };
     let mut route = Route::to(ADDRESS, SUBSYSTEM)?;
-    (route.options.keys, _) = files.read()?;
+    files.read_into(&mut route.options)?;
     Deposit::make_by(route, DATA_BYTES)
 }
 
@@ -50,8 +50,7 @@ pub fn set_up(visit: &Visit) -> Result<Deposit> {
 pub fn check(deposit: &Deposit) -> Result<()> {
     deposit.check().context("in the pool")?;
     let mut with_tls_alone = deposit.route.clone();
-    with_tls_alone.options.keys.dhchap.clear();
-    with_tls_alone.options.keys.dhchap_ctrl.clear();
+    (with_tls_alone.options.dhchap_key, with_tls_alone.options.dhchap_ctrl_key) = (None, None);
     ensure!(with_tls_alone.connect().is_err(), "a host gets in without its DH-HMAC-CHAP key");
     Ok(())
 }

@@ -117,15 +117,12 @@ pub struct Route {
 
 impl Route {
     pub fn to(address: &str, subsystem: &str) -> Result<Self> {
-        let options = Options {
-            digests: Digests { header: true, data: true },
-            // An emulated CPU may keep either end waiting for long.
-            keep_alive_ms: 120_000,
-            reconnect_ms: 0,
-            // All of a deposit is submitted at once.
-            depth: 128,
-            ..Options::new(HOST_NQN.parse()?, [7; 16], nqn(subsystem).parse()?)
-        };
+        let mut options = Options::new(HOST_NQN.parse()?, [7; 16], nqn(subsystem).parse()?);
+        options.digests = Digests { header: true, data: true };
+        // An emulated CPU may keep either end waiting for long.
+        (options.keep_alive_ms, options.reconnect_ms) = (120_000, 0);
+        // All of a deposit is submitted at once.
+        options.depth = 128;
         Ok(Self { address: SocketAddr::new(address.parse()?, IO_PORT), options })
     }
 

@@ -4,9 +4,9 @@
 //! namespace stays as it was, and none of its bytes shows in any answer. Every frame comes back.
 
 use shunt_dataplane::sim::{Addressing, Pace, Setup, SimConfig, SimDrive, Storage, World};
+use shunt_fabric::Fatal;
 use shunt_fabric::host::command;
 use shunt_fabric::limits::{MAX_EVENT_REQUESTS, MAX_TRANSFER};
-use shunt_fabric::tcp::Fatal;
 use shunt_netstack::{MILLISECOND, SECOND};
 use shunt_nvme_spec::fabrics::{ANY_CONTROLLER, CONNECT};
 use shunt_nvme_spec::nvm::{CopyRange, FUSE_FIRST, FUSE_SECOND};

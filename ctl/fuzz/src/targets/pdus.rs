@@ -3,9 +3,9 @@
 //! However the stream is cut up, the same things happen. No command gets more data than it asked for, or
 //! completes with less. What is written is whole PDUs with right digests, and nothing follows a termination.
 
-use shunt_fabric::Transfer;
 use shunt_fabric::host::command;
-use shunt_fabric::tcp::{Digest, Digests, Event, HostConnection, HostEvent, TargetConnection};
+use shunt_fabric::tcp::{Digest, Digests, Event, HostConnection, TargetConnection};
+use shunt_fabric::{HostEvent, Transfer};
 use shunt_nvme_spec::{Command, SglDescriptor, Status, opcode};
 use zerocopy::IntoBytes;
 

@@ -75,7 +75,7 @@ impl Disk {
     }
 
     pub fn identity(&self) -> String {
-        shown(&self.path)
+        stored(&self.path)
     }
 
     pub fn name(&self) -> String {
@@ -149,7 +149,12 @@ pub(in crate::backend) fn identify(path: &Path) -> Option<String> {
         Some(Kind::File) => path.canonicalize().ok()?,
         None => folder(path).canonicalize().ok()?.join(path.file_name()?),
     };
-    Some(shown(&resolved))
+    Some(stored(&resolved))
+}
+
+/// As the state has it. By bytes, since what counts as printable grows with Unicode.
+fn stored(path: &Path) -> String {
+    path.as_os_str().as_encoded_bytes().escape_ascii().to_string()
 }
 
 pub(super) fn probe(entry: PathEntry) -> Result<String, String> {

@@ -7,10 +7,9 @@ mod wire;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use shunt_fabric::Transport;
 use shunt_fabric::host::{Error, Network};
 use shunt_fabric::rdma::Request;
-use shunt_fabric::tcp::Fatal;
+use shunt_fabric::{Fatal, Transport};
 use shunt_netstack::{FRAME_SIZE, MILLISECOND, Nanos, Region};
 use shunt_nvme_spec::{Command, Completion as Response, Status};
 use zerocopy::{FromBytes, IntoBytes};

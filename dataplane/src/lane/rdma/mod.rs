@@ -6,8 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::os::fd::BorrowedFd;
 
-use shunt_fabric::tcp::Fatal;
-use shunt_fabric::{Tag, Transfer, Transport};
+use shunt_fabric::{Fatal, Tag, Transfer, Transport};
 use shunt_netstack::{Buf, Counters, FRAME_SIZE, Nanos, Pool, ReadLayout};
 use shunt_nvme_spec::{Command, Status};
 

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use shunt_fabric::HostEvent;
 use shunt_fabric::host::{AdminQueue, Controller, Error, Options, command};
-use shunt_fabric::tcp::{Digest, Digests, HostConnection, HostEvent};
+use shunt_fabric::tcp::{Digest, Digests, HostConnection};
 use shunt_nvme_spec::{Command, Status};
 
 use super::server::Server;

@@ -1,6 +1,7 @@
 //! The host's end, against what any controller may send and what none may.
 
-use shunt_fabric::tcp::{Fault, HostConnection, HostEvent, Submitted};
+use shunt_fabric::tcp::{Fault, HostConnection};
+use shunt_fabric::{HostEvent, Submitted};
 
 use super::wire::*;
 use super::*;

@@ -7,9 +7,9 @@ mod target;
 mod termination;
 mod wire;
 
-use shunt_fabric::Tag;
 use shunt_fabric::host::command;
-use shunt_fabric::tcp::{Digest, Event, Fatal, TargetConnection};
+use shunt_fabric::tcp::{Digest, Event, TargetConnection};
+use shunt_fabric::{Fatal, Tag};
 use shunt_nvme_spec::{Command, SglDescriptor, Status};
 
 use wire::{IC_REQ, Wire};

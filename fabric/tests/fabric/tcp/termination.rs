@@ -1,7 +1,8 @@
 //! Malformed PDUs, and the termination request that the target's end answers each with.
 
+use shunt_fabric::Fatal;
 use shunt_fabric::limits::{MAX_TRANSFER, QUEUE_SLACK};
-use shunt_fabric::tcp::{Fatal, Fault};
+use shunt_fabric::tcp::Fault;
 use shunt_nvme_spec::Status;
 
 use super::wire::*;

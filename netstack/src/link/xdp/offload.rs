@@ -17,6 +17,7 @@ pub(super) enum Checksums {
     Software,
     Nic,
     /// The kernel, in a NIC's place. Older ones sum only a packet's first part.
+    #[cfg(feature = "sim")]
     Emulated,
 }
 

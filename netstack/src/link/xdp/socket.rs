@@ -89,6 +89,7 @@ impl Memory {
         let takes_requests = match checksums {
             Checksums::Software => register(0, 0).map(|()| false),
             Checksums::Nic => register_for_requests(register),
+            #[cfg(feature = "sim")]
             Checksums::Emulated => {
                 register_for_requests(|flags, len| register(flags | libc::XDP_UMEM_TX_SW_CSUM, len))
             }
