@@ -65,7 +65,7 @@ test:
 	@$(INSTALL) $(PEER_PACKAGES)
 	@.ci/unpack-promtool "$(TOOLS)"
 	@$(MAKE) --no-print-directory -j test-deb test-programs
-	PATH="$$PATH:$(TOOLS)" SHUNT_BIN="$(SHUNT)" $(CARGO) test --workspace $(RUN_AS_ROOT)
+	PATH="$$PATH:$(TOOLS)" SHUNT_BIN="$(SHUNT)" $(CARGO) test --workspace --no-fail-fast $(RUN_AS_ROOT)
 
 test-programs:
 	nice $(CARGO) test --workspace --no-run

@@ -36,7 +36,7 @@ fn the_state_names_data_as_the_first_format_does() {
     let names =
         ["1", "2", "3", "4"].map(|nsid| &state["state"]["subsystems"][NQN]["namespaces"][nsid]["data"]);
     let pool: Value = serde_json::from_str(&site.run("pmem info pool --json").success()).unwrap();
-    let file = format!("{}/it\\'s é.img", site.folder().canonicalize().unwrap().display());
+    let file = format!("{}/it\\'s \\xc3\\xa9.img", site.folder().canonicalize().unwrap().display());
     let pool = format!("pmem pool {}", pool["uuid"].as_str().unwrap());
     assert_eq!(json!(names), json!(["ram", "null", file, pool]));
 }

@@ -47,7 +47,7 @@ pub(super) struct Task {
     /// It is an I/O command whose data goes to `buffer`, and counts against its host.
     pub in_backlog: bool,
     /// It is a write whose data comes only once it is asked for, and has not all come.
-    is_solicited: bool,
+    pub is_solicited: bool,
     /// A fused command's other half, until the engine has them.
     pub partner: Option<u32>,
 }

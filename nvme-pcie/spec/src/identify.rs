@@ -25,7 +25,6 @@ pub const CSI_NVM: u8 = 0;
 
 /// Types in the namespace descriptor list. An entry is a type, a length, two reserved bytes and the value.
 pub mod descriptor {
-    pub const HEADER_SIZE: usize = 4;
     pub const EUI64: u8 = 1;
     pub const NGUID: u8 = 2;
     pub const UUID: u8 = 3;
@@ -160,7 +159,6 @@ impl Controller {
     pub const FUSES_COMPARE_AND_WRITE: u16 = 1 << 0;
     pub const OCFS_FORMAT_0: u16 = 1 << 0;
     pub const VWC_PRESENT: u8 = 1 << 0;
-    pub const VWC_NO_FLUSH_ALL: u8 = 0b10 << 1;
     pub const VWC_FLUSH_ALL: u8 = 0b11 << 1;
     pub const SGLS_SUPPORT_MASK: u32 = 0b11;
     pub const SGLS_BYTE_ALIGNED: u32 = 0b01;
@@ -217,7 +215,6 @@ pub struct Namespace {
 }
 
 impl Namespace {
-    pub const NSFEAT_THIN: u8 = 1 << 0;
     pub const NSFEAT_ATOMICS: u8 = 1 << 1;
     pub const NSFEAT_OPTIMAL_IO: u8 = 1 << 4;
     pub const NMIC_SHARED: u8 = 1 << 0;

@@ -7,7 +7,6 @@ pub mod offset {
     pub const INTMS: u32 = 0x0c;
     pub const CC: u32 = 0x14;
     pub const CSTS: u32 = 0x1c;
-    pub const NSSR: u32 = 0x20;
     pub const AQA: u32 = 0x24;
     pub const ASQ: u32 = 0x28;
     pub const ACQ: u32 = 0x30;
@@ -88,7 +87,6 @@ fields!(Cc(u32) {
 
 impl Cc {
     pub const CSS_NVM: u8 = 0b000;
-    pub const CSS_ALL_IO: u8 = 0b110;
     pub const SHN_NORMAL: u8 = 0b01;
     pub const SHN_ABRUPT: u8 = 0b10;
     /// The sizes of the queue entries, as powers of two.

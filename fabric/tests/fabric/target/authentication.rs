@@ -206,7 +206,7 @@ fn the_host_refuses_a_success_for_another_hash() {
     let mut success = dialogue.ask(&mut rig);
     success.data[6] = 48;
     assert_eq!(dialogue.hear(&success), Ok(None));
-    assert_eq!(dialogue.finish(&mut rig), Err(Error::Authentication(Failure::Payload)));
+    assert_eq!(dialogue.finish(&mut rig), Err(Error::from(Failure::Payload)));
 }
 
 #[test]
