@@ -26,7 +26,7 @@ pub enum VolumeCommand {
         erase: bool,
     },
     /// Grow a volume, and its namespace if it has one
-    Resize {
+    Grow {
         #[command(flatten)]
         volume: Named,
         /// The new size, such as 200GiB
@@ -159,7 +159,7 @@ pub fn run(command: &VolumeCommand) -> Result<()> {
                 site.order(drive, Order::Create { name: name.clone(), size: size.bytes, erase: *erase })?;
             site.report(listing, volume, &format!("holds {} bytes", size.bytes))
         }
-        VolumeCommand::Resize { volume: volume @ Named { drive, name, common }, size } => {
+        VolumeCommand::Grow { volume: volume @ Named { drive, name, common }, size } => {
             let site = Site::load(common)?;
             let mut listing = site.order(drive, Order::List)?;
             if let Some((nqn, nsid)) = site.namespace_of(&listing, name) {

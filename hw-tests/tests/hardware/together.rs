@@ -55,7 +55,7 @@ fn tls_on_two_cores_verifies_a_growing_volume(lab: &mut Lab) -> Result<()> {
         // It takes the room behind the first, which so grows by a second extent.
         lab.shunt.command(&format!("volume create {pci} neighbour 1MiB"))?;
         load.runs_through(&controller)?;
-        lab.shunt.command(&format!("volume resize {pci} a 3MiB"))?;
+        lab.shunt.command(&format!("volume grow {pci} a 3MiB"))?;
         wait_until("the host to see the growth", || Ok(disk.bytes()? == 3 * MIB))?;
         load.runs_through(&controller)?;
         load.finish()?;

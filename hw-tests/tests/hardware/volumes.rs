@@ -57,7 +57,7 @@ fn several_verify_while_one_grows_and_all_outlast_a_restart(lab: &mut Lab) -> Re
         let (mut loads, grown) =
             ([Load::start(&controller.disk(1)?)?, Load::start(&controller.disk(2)?)?], controller.disk(3)?);
         lab.shunt.command(&format!("volume create {pci} d 1MiB"))?;
-        lab.shunt.command(&format!("volume resize {pci} c 2MiB"))?;
+        lab.shunt.command(&format!("volume grow {pci} c 2MiB"))?;
         wait_until("the host to see the growth", || Ok(grown.bytes()? == 2 * MIB))?;
         grown.expect(0, &vec![0; 2 * MIB])?;
         // Across the end of its first extent.

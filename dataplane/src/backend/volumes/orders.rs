@@ -19,7 +19,6 @@ pub enum Order {
         size: u64,
         erase: bool,
     },
-    #[serde(rename = "resize")]
     Grow {
         name: String,
         size: u64,
