@@ -78,7 +78,7 @@ enum Command {
     /// Inspect a pool of the pmem backend, and change nothing
     #[command(subcommand)]
     Pmem(pmem::PmemCommand),
-    /// Create, resize, delete and list the volumes of a drive
+    /// Create, grow, delete and list the volumes of a drive
     #[command(subcommand)]
     Volume(volume::VolumeCommand),
     /// Watch a running target

@@ -47,7 +47,9 @@ impl Controller {
 
     /// Runs a [`Shutdown`] to its end, on the real clock.
     pub fn shut_down(self) -> Result<(), Error> {
-        block_on(Shutdown::new(self), Shutdown::step)
+        let mut shutdown = Shutdown::new(self);
+        shutdown.is_last_use = true;
+        block_on(shutdown, Shutdown::step)
     }
 
     pub fn info(&self) -> &DriveInfo {

@@ -10,15 +10,14 @@ const PATIENCE: u64 = 2 * SECOND;
 /// A controller reset, up to the point where no DMA is under way. Nobody may ring a doorbell any more.
 pub struct Halt {
     device: Arc<dyn Device>,
-    since: u64,
-    /// No register is read before this.
+    /// No register is read before this, and patience counts from it.
     rested: u64,
 }
 
 impl Halt {
     pub fn new(device: Arc<dyn Device>, now: u64) -> Self {
         let rest = if device.status().is_ok() { device.disable() } else { 0 };
-        Self { device, since: now, rested: now + rest }
+        Self { device, rested: now + rest }
     }
 
     /// Whether the drive reports a fatal status, which the end of the reset will clear.
@@ -32,7 +31,7 @@ impl Halt {
             return Ok(false);
         }
         let is_resetting = self.device.status().is_ok_and(|status| status.ready());
-        if is_resetting && now.saturating_sub(self.since) < PATIENCE {
+        if is_resetting && now - self.rested < PATIENCE {
             return Ok(false);
         }
         match self.device.set_bus_master(false) {

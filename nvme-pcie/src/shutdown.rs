@@ -28,6 +28,8 @@ pub struct Shutdown {
     /// The next one last.
     deletions: Vec<Command>,
     save_timeout: u64,
+    /// Nobody will read a register afterwards, so a drive that needs a rest is disabled and not waited for.
+    pub(crate) is_last_use: bool,
 }
 
 impl Shutdown {
@@ -38,6 +40,7 @@ impl Shutdown {
             deletions: (1..=controller.created_pairs).flat_map(pair).collect(),
             save_timeout: controller.info.shutdown_time.clamp(MIN_SAVE_TIMEOUT, MAX_SAVE_TIMEOUT),
             admin: controller.admin,
+            is_last_use: false,
         }
     }
 
@@ -64,6 +67,9 @@ impl Shutdown {
             Stage::Saving(wait) => {
                 if self.admin.device().healthy_status()?.shst() != Csts::SHST_COMPLETE {
                     return wait.check(now).map(|()| None);
+                }
+                if self.is_last_use && self.admin.device().quirks().rest_after_disabling > 0 {
+                    return Ok(Some(Stage::Done));
                 }
                 Ok(Some(Stage::Disabling(self.admin.reset(now))))
             }

@@ -25,7 +25,11 @@ fn the_connect_line_follows_the_lease() {
         let [printed, log] = shunt.output();
         printed.contains("nvme connect -t tcp -a 192.0.2.51 ").then_some(()).ok_or(log)
     });
-    assert_eq!(site.stats()["ports"][0]["address"], "192.0.2.51");
+    let port = &site.stats()["ports"][0];
+    assert_eq!(
+        (&port["address"], &port["name"]),
+        (&"192.0.2.51".into(), &format!("dhcp:{}", port["port"]).into())
+    );
     let outcome = shunt.stop(Signal::SIGTERM);
     assert_has(&outcome.stderr, &["the lease of 192.0.2.50 on near is lost", "in place of 192.0.2.50"]);
     assert_has(&outcome.success(), &["nvme connect -t tcp -a 192.0.2.50 "]);

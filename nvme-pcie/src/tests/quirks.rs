@@ -98,6 +98,25 @@ fn a_drive_that_is_slow_to_disable_is_left_alone_in_a_halt_a_reset_and_a_shutdow
 }
 
 #[test]
+fn a_last_shutdown_leaves_such_a_drive_to_rest_alone() {
+    let drive = branded(PM1725A, stepped(), (0, 0));
+    start(&drive).shut_down().unwrap();
+    assert!(drive.is_resting.load(Relaxed));
+}
+
+#[test]
+fn such_a_drive_is_watched_for_a_fatal_status_after_its_rest() {
+    const REST: u64 = 2500 * MILLISECOND;
+    let stuck_and_fatal = (offset::CSTS, 0b11);
+    let drive = branded(PM1725A, stepped(), (0, 0));
+    let _controller = start(&drive);
+    let failing =
+        Branded { drive: drive.drive.clone(), id: PM1725A, lie: stuck_and_fatal, is_resting: false.into() };
+    let halt = Halt::new(Arc::new(failing), 0);
+    assert!(!halt.step(REST).unwrap() && halt.is_fatal(REST));
+}
+
+#[test]
 fn a_drive_that_cannot_list_its_namespaces_is_asked_for_each() {
     let (real, claimed) = (Vs::new(1, 0, 0), Vs::new(1, 2, 0));
     let drive = branded((0, 0), SimConfig { version: real, ..stepped() }, (offset::VS, real.0 ^ claimed.0));

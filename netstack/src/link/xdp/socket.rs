@@ -120,8 +120,8 @@ impl Memory {
     }
 }
 
-/// Whether the kernel keeps a NIC from the end of each frame, or false if it cannot be asked. The same fix made it
-/// refuse a headroom that leaves no such room. An older one goes on, and finds that no memory was given.
+/// Whether the kernel keeps a NIC from the end of each frame, or false if it cannot be asked. A patch of the same
+/// series made it refuse a headroom that leaves no such room. An older one finds that no memory was given.
 pub(super) fn kernel_reserves_tailroom() -> bool {
     let refuses = |headroom: usize| {
         let umem = libc::xdp_umem_reg {
