@@ -16,12 +16,15 @@ mod switch;
 mod tally;
 
 use std::io::Write;
+use std::thread;
 
 use plan::Kind;
 use tally::Tally;
 
-/// About a minute's worth.
+/// About a minute's worth on two cores.
 const FAULTS_IN_CI: u64 = 150_000;
+/// Each on a thread of its own. The count is fixed, so that every machine runs the same seeds.
+const SEEDS_AT_ONCE: u64 = 6;
 
 fn setting(name: &str) -> Option<u64> {
     let text = std::env::var(name).ok()?;
@@ -32,9 +35,11 @@ fn setting(name: &str) -> Option<u64> {
 fn faults_of_every_kind_break_no_promise() {
     let (first, wanted) = (setting("SHUNT_SIM_SEED").unwrap_or(0), setting("SHUNT_SIM_FAULTS"));
     let (mut total, mut seed) = (Tally::default(), first);
-    while total.faults() < wanted.unwrap_or(FAULTS_IN_CI) {
-        total.add(&plan::run(seed));
-        seed += 1;
+    while let left @ 1.. = wanted.unwrap_or(FAULTS_IN_CI).saturating_sub(total.faults()) {
+        let seeds = seed..seed + left.min(SEEDS_AT_ONCE);
+        seed = seeds.end;
+        let runs = Vec::from_iter(seeds.map(|seed| thread::spawn(move || plan::run(seed))));
+        runs.into_iter().for_each(|run| total.add(&run.join().expect("a seed has failed")));
     }
     // Past the harness, which shows only a failed test's output.
     writeln!(std::io::stderr(), "\nseeds {first} to {}\n{total}", seed - 1).unwrap();
