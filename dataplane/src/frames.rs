@@ -82,8 +82,22 @@ impl Gather {
     }
 
     /// Takes `len` bytes of `buf` from `start`, and returns how many it copied.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, pool: &Pool, data: &mut Vec<Buf>, buf: &Buf, start: usize, len: usize) -> usize {
+        // For whole pages the mask has every bit, so that no piece passes.
+        let is_in_shape =
+            (self.received | (buf.headroom() + start) | len) & self.alignment.wrapping_sub(1) == 0;
+        let frames_left = (self.len - self.received - len).div_ceil(FRAME_SIZE);
+        if !is_in_shape || len == 0 || data.len() + frames_left >= self.frames {
+            return self.reshape(pool, data, buf, start, len);
+        }
+        data.push(buf.slice(start, len));
+        (self.received, self.extensible) = (self.received + len, false);
+        0
+    }
+
+    #[inline(never)]
+    fn reshape(&mut self, pool: &Pool, data: &mut Vec<Buf>, buf: &Buf, start: usize, len: usize) -> usize {
         let mask = self.alignment.wrapping_sub(1);
         let head = (self.received.wrapping_neg() & mask).min(len);
         let body = (len - head) & !mask;

@@ -188,13 +188,16 @@ mod x86 {
             high = _mm256_add_epi64(high, _mm256_srli_epi64::<32>(data));
         };
         let mut at = 0;
-        while at + 128 <= source.len() {
-            [0, 32, 64, 96].into_iter().for_each(|step| add(take(at + step)));
-            at += 128;
-        }
-        while at <= last {
-            add(take(at));
-            at += 32;
+        let mut take_run = |len: usize| {
+            (0..len / 32).for_each(|step| add(take(at + 32 * step)));
+            at += len;
+        };
+        (0..source.len() / 512).for_each(|_| take_run(512));
+        // Each bit of the length has straight code of its own.
+        for len in [256, 128, 64, 32] {
+            if source.len() & len != 0 {
+                take_run(len);
+            }
         }
         // The last vector overlaps the one before. If it starts at an odd byte, its words are swapped.
         // SAFETY: fewer than 32 bytes are left, so the mask lies in the table.
@@ -221,7 +224,7 @@ mod tests {
     #[test]
     fn every_length_and_split_agrees_with_smoltcp() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for len in (0..300).chain([1448, 4096, 8947]) {
+        for len in (0..1100).chain([1448, 4096, 8947]) {
             let random: Vec<u8> = (0..len).map(|_| rng.u8(..)).collect();
             for data in [random, vec![0xff; len]] {
                 let expected = !reference::data(&data);

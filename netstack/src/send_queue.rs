@@ -126,13 +126,13 @@ impl SendQueue {
         self.len -= count;
         let mut left = self.skip + count;
         let mut frames = 0;
-        while let Some(piece) = self.pieces.front()
-            && piece.len() <= left
-        {
-            left -= piece.len();
-            frames += u32::from(matches!(piece, Piece::Frame(_)));
-            self.pieces.pop_front();
-        }
+        let mut is_spent = |piece: &&Piece| {
+            let Some(rest) = left.checked_sub(piece.len()) else { return false };
+            (left, frames) = (rest, frames + u32::from(matches!(piece, Piece::Frame(_))));
+            true
+        };
+        let spent = self.pieces.iter().take_while(&mut is_spent).count();
+        self.pieces.drain(..spent);
         self.skip = left;
         frames
     }

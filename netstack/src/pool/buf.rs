@@ -136,11 +136,19 @@ impl Buf {
     #[inline]
     pub(crate) fn prefetch(&self, len: usize) {
         #[cfg(target_arch = "x86_64")]
-        for pair in 0..len.min(self.len.into()).div_ceil(128) {
+        {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            for line in [128 * pair, 128 * pair + 64] {
-                // SAFETY: every x86-64 CPU has SSE, and a prefetch changes nothing, wherever it points.
-                unsafe { _mm_prefetch::<_MM_HINT_T0>(self.as_ptr().wrapping_add(line).cast()) }
+            // SAFETY: every x86-64 CPU has SSE, and a prefetch changes nothing, wherever it points.
+            let fetch =
+                |at: usize| unsafe { _mm_prefetch::<_MM_HINT_T0>(self.as_ptr().wrapping_add(at).cast()) };
+            let (mut at, len) = (0, len.min(self.len.into()));
+            while at + 384 < len {
+                (0..8).for_each(|line| fetch(at + 64 * line));
+                at += 512;
+            }
+            while at < len {
+                (0..2).for_each(|line| fetch(at + 64 * line));
+                at += 128;
             }
         }
     }

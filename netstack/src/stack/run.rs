@@ -86,7 +86,23 @@ impl Run {
     /// `None` for anything else, be it sound or not.
     #[inline]
     pub fn admit(&self, packet: &[u8]) -> Option<Sequel> {
-        let (head, &Layout { ip, tcp, ref fixed }) = (packet.first_chunk::<HEAD>()?, self.layout);
+        // The commonest layout is given as a constant, which spares most of the work.
+        const PLAIN_V4: Layout = Layout::new(0, IPV4_HEADER_LEN);
+        if self.layout.tcp == PLAIN_V4.tcp {
+            self.admit_as(&PLAIN_V4, packet)
+        } else {
+            self.admit_other(packet)
+        }
+    }
+
+    #[inline(never)]
+    fn admit_other(&self, packet: &[u8]) -> Option<Sequel> {
+        self.admit_as(self.layout, packet)
+    }
+
+    #[inline(always)]
+    fn admit_as(&self, &Layout { ip, tcp, ref fixed }: &Layout, packet: &[u8]) -> Option<Sequel> {
+        let head = packet.first_chunk::<HEAD>()?;
         if (0..HEAD).fold(0, |bits, at| bits | (head[at] ^ self.head[at]) & fixed[at]) != 0 {
             return None;
         }

@@ -125,6 +125,13 @@ impl Scoreboard {
 
     #[inline]
     pub fn acknowledge(&mut self, up_to: u64, delivery: &mut Delivery) {
+        // Segments that went once, in order, tell RACK no more than the first and the last of them do.
+        let is_plain = |sent: &&Sent| sent.end <= up_to && sent.fate == Fate::InFlight && !sent.retransmitted;
+        let count = self.segments.iter().take_while(is_plain).count();
+        if count > 2 {
+            [0, count - 1].into_iter().for_each(|index| self.rack.deliver(&self.segments[index], delivery));
+            self.segments.drain(..count);
+        }
         while let Some(segment) = self.segments.front_mut()
             && segment.start() < up_to
         {
