@@ -24,8 +24,8 @@ use shunt_fabric::target::WriteUnits;
 use shunt_netstack::{Buf, Nanos};
 use shunt_nvme_spec::Status;
 
-pub(crate) use self::nvme::{KnownDrive, outage};
-pub(crate) use self::open::{DEFAULT_BLOCK_SIZE, Opener, identify, probe, stored_size};
+pub(crate) use self::nvme::KnownDrive;
+pub(crate) use self::open::{DEFAULT_BLOCK_SIZE, Opener, ProbeError, identify, probe, stored_size};
 pub(crate) use self::upkeep::{Finding, Label, Size, Turn, Upkeep};
 
 /// The drive is away or being reset. It is no path error, as every path ends at the same drive.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use shunt_netstack::Region;
+use shunt_nvme_pcie::OpenError;
 
 use super::nvme::Wanted;
 use super::paths::PathEntry;
@@ -68,6 +69,20 @@ impl Opener {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum ProbeError {
+    #[error(transparent)]
+    Drive(#[from] OpenError),
+    #[error("{0}")]
+    Other(String),
+}
+
+impl From<String> for ProbeError {
+    fn from(cause: String) -> Self {
+        Self::Other(cause)
+    }
+}
+
 /// Checks as much of what [`Opener::open`] needs as it can while changing nothing, and describes the device.
 ///
 /// A device that is in use is no error, as a running target may be serving it.
@@ -75,19 +90,17 @@ pub(crate) fn probe(
     config: &BackendConfig,
     block_size: Option<u32>,
     read_only: bool,
-) -> Result<String, String> {
+) -> Result<String, ProbeError> {
     let block_size = checked(block_size)?;
     let entry = |path, size| PathEntry { path, size, block_size, read_only };
-    match config {
-        BackendConfig::Nvme { drive, .. } => nvme::probe(drive).map_err(|error| error.to_string()),
-        BackendConfig::Volume { drive, name, .. } => nvme::probe(drive)
-            .map(|drive| format!("volume {name} on {drive}"))
-            .map_err(|error| error.to_string()),
-        BackendConfig::File { path, size } => file::probe(entry(path, *size)),
-        BackendConfig::Pmem { path, size } => pmem::probe(entry(path, *size)),
-        BackendConfig::Ram { size } => ram::probe(*size, block_size),
-        BackendConfig::Null { size } => null::open(*size, block_size, 0).map(|null| null.info.description),
-    }
+    Ok(match config {
+        BackendConfig::Nvme { drive, .. } => nvme::probe(drive)?,
+        BackendConfig::Volume { drive, name, .. } => format!("volume {name} on {}", nvme::probe(drive)?),
+        BackendConfig::File { path, size } => file::probe(entry(path, *size))?,
+        BackendConfig::Pmem { path, size } => pmem::probe(entry(path, *size))?,
+        BackendConfig::Ram { size } => ram::probe(*size, block_size)?,
+        BackendConfig::Null { size } => null::open(*size, block_size, 0)?.info.description,
+    })
 }
 
 /// The identity and block size that the device would have. Only opening a drive tells its own.

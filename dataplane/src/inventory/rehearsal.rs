@@ -33,7 +33,9 @@ impl Inventory {
                     }
                     (Some(BackendConfig::Ram { size: old }), BackendConfig::Ram { size }) if size > old => {
                         let more = BackendConfig::Ram { size: size - old };
-                        backend::probe(&more, namespace.block_size, false).map(drop)
+                        backend::probe(&more, namespace.block_size, false)
+                            .map(drop)
+                            .map_err(|error| error.to_string())
                     }
                     _ => Ok(()),
                 };

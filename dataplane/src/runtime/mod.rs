@@ -26,7 +26,7 @@ pub(crate) use self::ports::{random_secret, xdp_options};
 use self::roster::Roster;
 use self::taps::Taps;
 use self::watch::Watch;
-use crate::backend::{self, Opener};
+use crate::backend::{self, Opener, ProbeError};
 use crate::catalog::{Offer, refuse_blank_pools, with_grown_files};
 use crate::config::{Config, NamespaceConfig, Nqn};
 use crate::inventory::Inventory;
@@ -80,13 +80,13 @@ pub fn check(config: &Config) -> Result<Findings, Error> {
     // First, as no advice on making a disk anew applies to one that has gone missing.
     Offer::check(config, &mut state)?;
     for (place, name, namespace) in namespaces(&grown) {
-        if let Some(outage) = known.of(namespace).and(namespace.backend.drive()).and_then(backend::outage) {
-            warnings.push(format!("{name} would wait for its drive: {outage}"));
-            continue;
+        match backend::probe(&namespace.backend, namespace.block_size, namespace.read_only) {
+            Ok(found) => lines.push(format!("{name}: {found}")),
+            Err(ProbeError::Drive(error)) if error.is_outage() && known.of(namespace).is_some() => {
+                warnings.push(format!("{name} would wait for its drive: {error}"));
+            }
+            Err(error) => return Err(Error::at(place, error)),
         }
-        let found = backend::probe(&namespace.backend, namespace.block_size, namespace.read_only)
-            .map_err(|error| Error::at(place, error))?;
-        lines.push(format!("{name}: {found}"));
     }
     lines.push(cores.line());
     Ok(Findings { lines, warnings })

@@ -223,11 +223,6 @@ fn choose_namespace(
     }
 }
 
-/// Why the drive is away, if it is.
-pub(crate) fn outage(drive: &Drive) -> Option<OpenError> {
-    probe(drive).err().filter(OpenError::is_outage)
-}
-
 /// Asks only the kernel: to learn more from a drive is to reset it.
 pub(super) fn probe(drive: &Drive) -> Result<String, OpenError> {
     let sysfs = Sysfs::default();

@@ -32,7 +32,7 @@ fn open(config: &BackendConfig, block_size: u32, cores: usize) -> Result<Device,
 
 /// The one line with which both `open` and `probe` turn a configuration down.
 fn refusal(config: &BackendConfig, block_size: u32) -> String {
-    let probed = probe(config, Some(block_size), false).unwrap_err();
+    let probed = probe(config, Some(block_size), false).unwrap_err().to_string();
     let opened = open(config, block_size, 1).err().expect("it is refused");
     assert_eq!(probed.split(char::is_numeric).next(), opened.split(char::is_numeric).next());
     assert!(!opened.contains(char::is_control), "{opened:?}");
