@@ -16,7 +16,7 @@ fn the_connect_line_follows_the_lease() {
     let Some(veth) = Veth::new(1500, 1) else { return };
     let server = |ip| veth.far(|| Dnsmasq::start(FAR, &format!("--dhcp-range={ip},{ip}"), ""));
     let (site, first) = (Site::new(RAM), server("192.0.2.50"));
-    site.edit("\"kernel\"\naddress = \"127.0.0.1\"", "\"xdp\"\ninterface = \"near\"\naddress = \"dhcp\"");
+    site.use_xdp("dhcp");
     assert_has(&site.run("check -c shunt.toml").success(), &["an address by DHCP"]);
     let shunt = site.serve();
     drop(first);

@@ -9,10 +9,7 @@ use crate::support::{RAM, Site, eventually};
 fn another_mtu_or_mac_address_is_logged_once() {
     let Some(_veth) = Veth::new(1500, 1) else { return };
     let site = Site::new(RAM);
-    site.edit(
-        "\"kernel\"\naddress = \"127.0.0.1\"",
-        "\"xdp\"\ninterface = \"near\"\naddress = \"192.0.2.10/24\"",
-    );
+    site.use_xdp("192.0.2.10/24");
     let shunt = site.serve();
     let logs = |text: &str| {
         eventually(|| {

@@ -55,10 +55,7 @@ fn a_target_on_kernel_sockets_keeps_only_what_later_changes_need() {
 fn a_target_on_xdp_still_takes_addresses_and_low_ports_without_bpf() {
     let Some(_veth) = Veth::new(1500, 1) else { return };
     let site = Site::new(RAM);
-    site.edit(
-        "\"kernel\"\naddress = \"127.0.0.1\"",
-        "\"xdp\"\ninterface = \"near\"\naddress = \"192.0.2.10/24\"",
-    );
+    site.use_xdp("192.0.2.10/24");
     let target = site.serve();
     for change in [
         "add b --transport xdp --interface near --address 192.0.2.11/24 --vlan 7",

@@ -109,10 +109,7 @@ fn acknowledged_writes_outlast_kills_under_load_on_kernel_sockets() {
 fn and_on_af_xdp_where_a_stale_connection_is_reset_at_its_first_segment() {
     let Some(veth) = Veth::new(1500, 1) else { return };
     let (site, address) = (Site::new(FILE), |port| SocketAddr::from(([192, 0, 2, 10], port)));
-    site.edit(
-        "\"kernel\"\naddress = \"127.0.0.1\"",
-        "\"xdp\"\ninterface = \"near\"\naddress = \"192.0.2.10/24\"",
-    );
+    site.use_xdp("192.0.2.10/24");
     let target = site.serve();
     thread::scope(|scope| {
         // It stays at the far end, where the host reconnects from. Targets are started from here.

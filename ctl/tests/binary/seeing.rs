@@ -51,10 +51,7 @@ fn tap(site: &Site, arguments: &str) -> Process {
 
 fn on_xdp() -> Site {
     let site = Site::new(RAM);
-    site.edit(
-        "\"kernel\"\naddress = \"127.0.0.1\"",
-        "\"xdp\"\ninterface = \"near\"\naddress = \"192.0.2.1/24\"",
-    );
+    site.use_xdp("192.0.2.1/24");
     site
 }
 

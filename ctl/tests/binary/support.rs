@@ -80,6 +80,12 @@ impl Site {
         fs::write(self.path("shunt.toml"), text.replace(old, new)).unwrap();
     }
 
+    /// Moves the port to the near end of a veth pair.
+    pub fn use_xdp(&self, address: &str) {
+        let xdp = format!("\"xdp\"\ninterface = \"near\"\naddress = \"{address}\"");
+        self.edit("\"kernel\"\naddress = \"127.0.0.1\"", &xdp);
+    }
+
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
