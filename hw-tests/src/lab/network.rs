@@ -3,9 +3,11 @@
 //! It is shunt's NIC that moves to a network namespace. The host's cannot: the kernel makes the
 //! connections of a controller that it resets from the initial namespace.
 
+use std::net::UdpSocket;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use nix::sys::socket::{setsockopt, sockopt};
 use serde_json::Value;
 
 use crate::process::wait_for;
@@ -28,6 +30,9 @@ pub struct Network {
     /// shunt's NIC.
     pub interface: String,
     pub(super) host_interface: String,
+    /// The kernel patches its receive path when the first socket wants timestamps, as ping's does, and when the last
+    /// closes. Under traffic QEMU may go on running the half-patched code. This one keeps them on.
+    _timestamps: UdpSocket,
 }
 
 impl Network {
@@ -39,8 +44,14 @@ impl Network {
             let is_free = addresses.all(|address| address["scope"] == "link") && link[0]["master"].is_null();
             ensure!(is_free, "{nic} is in use: it has an address, or is part of a bond or bridge");
         }
+        let timestamps = UdpSocket::bind("127.0.0.1:0")?;
+        setsockopt(&timestamps, sockopt::ReceiveTimestamp, &true)?;
         run!("ip netns add {NAMESPACE}")?;
-        let network = Self { interface: interface.into(), host_interface: host_interface.into() };
+        let network = Self {
+            interface: interface.into(),
+            host_interface: host_interface.into(),
+            _timestamps: timestamps,
+        };
         run!("ip link set {interface} netns {NAMESPACE}")?;
         run!("ip -n {NAMESPACE} address add {KERNEL_ADDRESS}/{PREFIX_LENGTH} dev {interface}")?;
         run!("ip -n {NAMESPACE} link set lo up")?;

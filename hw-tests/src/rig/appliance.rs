@@ -137,7 +137,6 @@ impl Server {
         Ok(Instant::now())
     }
 
-    /// Loses all that the machine has not handed to its disks.
     /// Powers on, and again if the emulated kernel dies or hangs before the console is up. That would use up a
     /// trial, so it is not for one.
     pub fn boot(&mut self) -> Result<Instant> {
@@ -157,6 +156,7 @@ impl Server {
         bail!("the appliance does not boot")
     }
 
+    /// Loses all that the machine has not handed to its disks.
     pub fn cut_power(&mut self) {
         self.qemu = None;
     }

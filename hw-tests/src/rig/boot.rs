@@ -120,7 +120,9 @@ fn follow(share: &Path, qemu: &mut Process, limit: Duration) -> Result<u8> {
         let status = fs::read_to_string(share.join("status")).ok();
         io::copy(&mut output, &mut io::stdout())?;
         io::stdout().flush()?;
-        ensure!(status.is_some() || exit.is_none(), "the guest died");
+        if let (None, Some(exit)) = (&status, exit) {
+            bail!("the guest died (QEMU's {exit})");
+        }
         Ok(status.map(|text| text.trim().parse()).transpose()?)
     })
 }
