@@ -27,6 +27,7 @@ pub(crate) struct Offer {
     /// Each with its handle.
     pub namespaces: Vec<(usize, NamespaceStats)>,
     pub drives: Vec<OfferedDrive>,
+    pub warnings: Vec<String>,
 }
 
 pub(crate) struct OfferedDrive {
@@ -37,8 +38,10 @@ pub(crate) struct OfferedDrive {
 
 impl Offer {
     /// Finds the namespaces that are at odds with `state`, as far as that shows without opening them.
-    pub fn check(config: &Config, state: &mut State) -> Result<(), Error> {
+    /// Returns warnings.
+    pub fn check(config: &Config, state: &mut State) -> Result<Vec<String>, Error> {
         refuse_blank_pools(config, state)?;
+        let mut warnings = Vec::new();
         for (position, subsystem) in config.subsystems.iter().enumerate() {
             let missing =
                 subsystem.namespaces.iter().enumerate().filter(|(_, own)| missing_file(own).is_some());
@@ -55,10 +58,11 @@ impl Offer {
             }
             let (indices, entries): (Vec<_>, Vec<_>) = entries.into_iter().unzip();
             let resolved = state.resolve(subsystem.nqn.as_str(), subsystem.serial.as_deref(), &entries);
-            resolved.map_err(|error| locate(error, position, |entry| indices[entry]))?;
+            warnings
+                .extend(resolved.map_err(|error| locate(error, position, |entry| indices[entry]))?.warnings);
             blanks?;
         }
-        Ok(())
+        Ok(warnings)
     }
 
     /// Gives everything its identity, which `state` must then save. `layout` and `ports` are in the
@@ -70,6 +74,7 @@ impl Offer {
         state: &mut State,
     ) -> Result<Self, Error> {
         let (mut subsystems, mut described, mut drives) = (Vec::new(), Vec::new(), Vec::new());
+        let mut warnings = Vec::new();
         state.serve_nothing();
         // The control plane refuses a number that is no port's.
         let number = |&index: &usize| ports.get(index).map_or(usize::MAX, |port| port.number);
@@ -95,6 +100,7 @@ impl Offer {
                 .resolve(subsystem.nqn.as_str(), subsystem.serial.as_deref(), &entries.collect::<Vec<_>>())
                 .map_err(|error| locate(error, position, |entry| entry))?;
             blanks?;
+            warnings.extend(identity.warnings);
             let mut namespaces = Vec::new();
             for ((namespace, &(handle, ref device)), identity) in own().zip(&identity.namespaces) {
                 if device.label.is_some() {
@@ -148,7 +154,7 @@ impl Offer {
             first_controller_id: state.controller_cursor(),
         };
         fabric.check().map_err(Error::general)?;
-        Ok(Self { fabric, namespaces: described, drives })
+        Ok(Self { fabric, namespaces: described, drives, warnings })
     }
 }
 

@@ -44,6 +44,7 @@ impl Wiring {
     ) -> Result<Self, Error> {
         let offer = Offer::new(config, &handover.layout, &ports, &mut state)?;
         state.save().map_err(|error| Error::at(Place::StateDir, error))?;
+        offer.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
         let no_mailbox = |error| Error::general(format!("cannot make a mailbox: {error}"));
         let (reports, inbox) = mailbox().map_err(no_mailbox)?;

@@ -56,7 +56,7 @@ pub fn run(change: &Change) -> Result<()> {
     // Nor any other host. The target, which gets only the text, has the keys that these files had.
     let keep_keys = change.is_revocation(&old);
     let parse = if keep_keys { Settings::outline } else { Settings::parse };
-    let new = parse(file, &text).context("nothing was changed")?;
+    let mut new = parse(file, &text).context("nothing was changed")?;
 
     let proposal = |text| Proposal { file: locked.path.clone(), text, keep_keys };
     let plan =
@@ -84,7 +84,9 @@ pub fn run(change: &Change) -> Result<()> {
         Ok(applied) => (Some(applied), None),
         Err(error) if error.is::<NotRunning>() => {
             let prepared = touched.map(|(nqn, nsid)| offline::prepare(&old.target, &new.target, nqn, nsid));
-            (None, prepared.transpose().context("nothing was changed")?.flatten())
+            let prepared = prepared.transpose().context("nothing was changed")?.unwrap_or_default();
+            new.warnings.extend(prepared.warnings);
+            (None, prepared.growth)
         }
         Err(error) if error.is::<NoAnswer>() => {
             return Err(error.context("the file is unchanged, but the target may not be: repeat the command"));

@@ -31,8 +31,14 @@ impl Drop for Growth {
     }
 }
 
+#[derive(Default)]
+pub struct Prepared {
+    pub growth: Option<Growth>,
+    pub warnings: Vec<String>,
+}
+
 /// Sees to it that the namespace will not stop the next start. The rest of the file is not held against it.
-pub fn prepare(old: &Config, new: &Config, nqn: &Nqn, nsid: u32) -> Result<Option<Growth>> {
+pub fn prepare(old: &Config, new: &Config, nqn: &Nqn, nsid: u32) -> Result<Prepared> {
     let namespace = find(new, nqn, nsid).expect("the edit has made it");
     let growth = match &namespace.backend {
         BackendConfig::File { path, size: Some(size) }
@@ -60,8 +66,8 @@ pub fn prepare(old: &Config, new: &Config, nqn: &Nqn, nsid: u32) -> Result<Optio
     };
     let subsystems = vec![SubsystemConfig::open(nqn.clone(), vec![namespace.clone()])];
     let alone = Config { state_dir: new.state_dir.clone(), ..Config::new(Vec::new(), subsystems) };
-    shunt_dataplane::check(&alone).map_err(|error| anyhow!("{error}"))?;
-    Ok(growth)
+    let warnings = shunt_dataplane::check(&alone).map_err(|error| anyhow!("{error}"))?.warnings;
+    Ok(Prepared { growth, warnings })
 }
 
 fn find<'a>(config: &'a Config, nqn: &Nqn, nsid: u32) -> Option<&'a NamespaceConfig> {

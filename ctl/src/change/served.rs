@@ -116,7 +116,7 @@ impl Served {
             Vec::from_iter(settings.keyring.faults.iter().map(|fault| format!("{fault}; {KEPT}")));
         let locate = |error| settings.locate(&error).to_string();
         if is_dry {
-            self.changer.rehearse(&settings.target).map_err(locate)?;
+            warnings.extend(self.changer.rehearse(&settings.target).map_err(locate)?);
             return Ok(Applied { changes, warnings });
         }
         warnings.extend(self.changer.apply(&settings.target).map_err(locate)?);

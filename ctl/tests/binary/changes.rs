@@ -200,6 +200,34 @@ fn the_nsid_of_a_removed_disk_is_not_handed_out_again() {
 }
 
 #[test]
+fn each_command_that_takes_another_file_for_a_known_disk_warns() {
+    let site = Site::new(FILE);
+    let target = site.serve();
+    let uuid = namespaces(&site)[0].2.replace('"', "");
+    let assert_warns = |words: &str| {
+        let report = change(&site, &format!("{words} --json")).success();
+        let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+        let warnings = report["warnings"].as_array().unwrap();
+        let is_about_it = |it: &&serde_json::Value| it.to_string().contains("counts as the same data, moved");
+        assert_eq!(warnings.iter().filter(is_about_it).count(), 1, "{words}: {report}");
+    };
+    let add_as = |name: &str| {
+        change(&site, "namespace remove NQN 1").success();
+        fs::copy(site.path("disk.img"), site.path(name)).unwrap();
+        format!("namespace add NQN --nsid 1 --backend file --uuid {uuid} --path {name}")
+    };
+    let add = add_as("second.img");
+    assert_warns(&format!("{add} --dry-run"));
+    assert_warns(&add);
+
+    target.stop(Signal::SIGTERM).success();
+    assert_warns(&add_as("third.img"));
+    assert_warns("check");
+    assert_has(&site.serve().stop(Signal::SIGTERM).stderr, &["third.img\" counts as the same data, moved"]);
+    assert!(!change(&site, "check --json").success().contains("moved"));
+}
+
+#[test]
 fn a_missing_file_does_not_come_back_empty_as_the_same_disk() {
     let site = Site::new(FILE);
     let target = site.serve();

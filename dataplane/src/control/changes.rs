@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 
-use shunt_fabric::target;
 use shunt_netstack::Nanos;
 use uuid::Uuid;
 
@@ -23,7 +22,7 @@ pub(crate) struct Change {
     /// None leaves the ports as they are.
     pub ports: Option<PortHandover>,
     /// Gets what is now served, or why nothing has changed.
-    pub verdict: mpsc::Sender<Result<Vec<target::Subsystem>, Error>>,
+    pub verdict: mpsc::Sender<Result<Offer, Error>>,
     /// Hears when no command from before is left, and no core has a backend that was removed.
     pub settled: mpsc::Sender<()>,
 }
@@ -157,7 +156,7 @@ impl Control {
         self.changes
             .0
             .insert(token, Settling { removed: removed.into_iter().collect(), backends_left, settled });
-        let _ = verdict.send(Ok(offer.fabric.subsystems));
+        let _ = verdict.send(Ok(offer));
     }
 
     fn reconfigure(&mut self, now: Nanos, offer: &Offer) -> Result<u64, Error> {

@@ -78,7 +78,9 @@ impl Inventory {
         let ((verdict, answer), (done, settled)) = (mpsc::channel(), mpsc::channel());
         let handles = handover.removed.iter().map(|&(handle, _)| handle).collect();
         deliver(Box::new(Change { config: config.clone(), handover, ports: None, verdict, settled: done }));
-        let served = answer.recv().unwrap_or_else(|_| Err(Error::stopping()))?;
+        let offer = answer.recv().unwrap_or_else(|_| Err(Error::stopping()))?;
+        warnings.extend(offer.warnings);
+        let served = offer.fabric.subsystems;
 
         let staying: BTreeSet<_> = served.iter().map(|new| new.number).collect();
         let numbers = self.served.iter().map(|old| old.number).filter(|old| !staying.contains(old)).collect();

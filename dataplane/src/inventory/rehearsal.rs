@@ -3,10 +3,12 @@
 use super::{Inventory, rules};
 use crate::backend;
 use crate::config::{BackendConfig, Config, SubsystemConfig};
+use crate::runtime::check_additions;
 use crate::{Error, Place};
 
 impl Inventory {
-    pub fn rehearse(&self, config: &Config) -> Result<(), Error> {
+    /// Returns warnings.
+    pub fn rehearse(&self, config: &Config) -> Result<Vec<String>, Error> {
         self.rehearse_some(config, |_| true)
     }
 
@@ -14,12 +16,16 @@ impl Inventory {
     pub fn rehearse_new_pools(&self, config: &Config) -> Result<(), Error> {
         self.rehearse_some(config, |backend| {
             matches!(backend, BackendConfig::Pmem { path, .. } if path.exists() && backend::pmem::is_blank(path))
-        })
+        }).map(drop)
     }
 
-    fn rehearse_some(&self, config: &Config, is_meant: impl Fn(&BackendConfig) -> bool) -> Result<(), Error> {
+    fn rehearse_some(
+        &self,
+        config: &Config,
+        is_meant: impl Fn(&BackendConfig) -> bool,
+    ) -> Result<Vec<String>, Error> {
         rules::refuse_fixed(&self.config, config)?;
-        let kept = rules::kept(self, config)?;
+        let (kept, mut warnings) = (rules::kept(self, config)?, Vec::new());
         for (position, (subsystem, kept)) in config.subsystems.iter().zip(kept).enumerate() {
             for (index, (namespace, handle)) in subsystem.namespaces.iter().zip(kept.handles).enumerate() {
                 let was = handle.map(|handle| &self.devices[&handle].backend);
@@ -29,7 +35,9 @@ impl Inventory {
                         let own = SubsystemConfig::open(subsystem.nqn.clone(), vec![namespace.clone()]);
                         let state_dir = config.state_dir.clone();
                         let alone = Config { state_dir, ..Config::new(Vec::new(), vec![own]) };
-                        crate::check(&alone).map(drop).map_err(|error| error.to_string())
+                        check_additions(&alone)
+                            .map(|found| warnings.extend(found))
+                            .map_err(|error| error.to_string())
                     }
                     (Some(BackendConfig::Ram { size: old }), BackendConfig::Ram { size }) if size > old => {
                         let more = BackendConfig::Ram { size: size - old };
@@ -43,6 +51,6 @@ impl Inventory {
                 verdict.map_err(|error| Error::at(place, error))?;
             }
         }
-        Ok(())
+        Ok(warnings)
     }
 }

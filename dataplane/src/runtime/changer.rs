@@ -63,8 +63,8 @@ impl Changer {
         self.run(move |this| this.apply_here(&config))
     }
 
-    /// Finds what it can of what would make [`Self::apply`] refuse, and changes nothing.
-    pub fn rehearse(&self, config: &Config) -> Result<(), Error> {
+    /// Finds what it can of what would make [`Self::apply`] refuse or warn, and changes nothing.
+    pub fn rehearse(&self, config: &Config) -> Result<Vec<String>, Error> {
         let config = config.clone();
         self.run(move |this| {
             let owned = this.lock();

@@ -33,7 +33,7 @@ use crate::inventory::Inventory;
 use crate::lane::LaneSeed;
 use crate::mail::Post;
 use crate::messages::Report;
-use crate::state::{FolderStore, MemoryStore, State, StateError, Store};
+use crate::state::{FolderStore, KnownDrives, MemoryStore, State, StateError, Store};
 use crate::stats::Snapshot;
 use crate::step;
 use crate::wiring::{CoreSeed, Wiring};
@@ -72,14 +72,27 @@ pub struct Findings {
 pub fn check(config: &Config) -> Result<Findings, Error> {
     let plan = Plan::new(config)?;
     let cores = Choice::new(config, &plan.nics())?;
-    let mut lines = plan.probe(config, cores.cpus.len())?;
+    let ports = plan.probe(config, cores.cpus.len())?;
 
-    let mut state = open_state(config, FolderStore::open_read_only)?;
-    let (grown, mut warnings) = with_grown_files(config, &state);
-    let known = state.known_drives(config);
+    let state = open_state(config, FolderStore::open_read_only)?;
+    let (grown, warnings) = with_grown_files(config, &state);
+    let found = check_namespaces(&grown, &state.known_drives(config), state)?;
+    Ok(Findings {
+        lines: [ports, found.lines, vec![cores.line()]].concat(),
+        warnings: [warnings, found.warnings].concat(),
+    })
+}
+
+/// Returns warnings. Unlike a start, a change neither waits for a drive nor takes a file that has grown.
+pub(crate) fn check_additions(config: &Config) -> Result<Vec<String>, Error> {
+    let state = open_state(config, FolderStore::open_read_only)?;
+    Ok(check_namespaces(config, &KnownDrives::default(), state)?.warnings)
+}
+
+fn check_namespaces(config: &Config, known: &KnownDrives, mut state: State) -> Result<Findings, Error> {
     // First, as no advice on making a disk anew applies to one that has gone missing.
-    Offer::check(config, &mut state)?;
-    for (place, name, namespace) in namespaces(&grown) {
+    let (mut warnings, mut lines) = (Offer::check(config, &mut state)?, Vec::new());
+    for (place, name, namespace) in namespaces(config) {
         match backend::probe(&namespace.backend, namespace.block_size, namespace.read_only) {
             Ok(found) => lines.push(format!("{name}: {found}")),
             Err(ProbeError::Drive(error)) if error.is_outage() && known.of(namespace).is_some() => {
@@ -88,7 +101,6 @@ pub fn check(config: &Config) -> Result<Findings, Error> {
             Err(error) => return Err(Error::at(place, error)),
         }
     }
-    lines.push(cores.line());
     Ok(Findings { lines, warnings })
 }
 

@@ -60,6 +60,8 @@ pub(crate) struct SubsystemIdentity {
     pub serial: String,
     /// In the order of the entries.
     pub namespaces: Vec<NamespaceIdentity>,
+    /// One for each entry that keeps its identity but names its data anew.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,10 +119,10 @@ impl State {
     ) -> Result<SubsystemIdentity, StateError> {
         let mut subsystem = self.subsystem(nqn, serial);
         let mut served = BTreeMap::new();
-        let mut namespaces = Vec::with_capacity(entries.len());
+        let (mut namespaces, mut warnings) = (Vec::with_capacity(entries.len()), Vec::new());
         for (index, entry) in entries.iter().enumerate() {
             let refuse = |message| StateError::Namespace { index, message };
-            let kept = rules::judge(&self.remembered, nqn, entry).map_err(refuse)?;
+            let kept = rules::judge(&self.remembered, nqn, entry, &mut warnings).map_err(refuse)?;
             let identity = kept.unwrap_or_else(|| self.new_identity(entry.uuid.or(entry.own_uuid())));
             let uuid = identity.uuid;
             let elsewhere = self.served.get(&uuid).filter(|(owner, _)| owner != nqn).cloned();
@@ -142,7 +144,7 @@ impl State {
             }
         }
         self.served.extend(served);
-        Ok(SubsystemIdentity { serial, namespaces })
+        Ok(SubsystemIdentity { serial, namespaces, warnings })
     }
 
     /// Comes before every subsystem is resolved anew.

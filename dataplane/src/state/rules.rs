@@ -10,6 +10,7 @@ pub(super) fn judge(
     remembered: &Remembered,
     nqn: &str,
     entry: &Entry<'_>,
+    warnings: &mut Vec<String>,
 ) -> Result<Option<NamespaceIdentity>, String> {
     let known = remembered.subsystems.get(nqn);
     let known = known.and_then(|subsystem| subsystem.namespaces.get(&entry.nsid));
@@ -22,9 +23,9 @@ pub(super) fn judge(
         (Some(known), _) => check_same_disk(known, entry).map(|()| {
             let (nsid, was, now) = (entry.nsid, &known.data, entry.identity);
             if was != now && lasts(now) {
-                tracing::warn!(
+                warnings.push(format!(
                     "NSID {nsid} of {nqn} was {was:?}, and by its `uuid` {now:?} counts as the same data, moved"
-                );
+                ));
             }
             Some(known.identity())
         }),

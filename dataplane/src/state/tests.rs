@@ -115,7 +115,9 @@ fn the_old_uuid_moves_a_disk_and_a_new_one_replaces_it() {
     let first = runs.serve(&[entry(1, "/a")]);
     let old = first.namespaces[0].uuid;
     runs.refuse(&[entry(1, "/moved")], &[&old.to_string()]);
-    assert_eq!(runs.serve(&[with_uuid(old.as_u128(), entry(1, "/moved"))]), first);
+    let mut moved = runs.serve(&[with_uuid(old.as_u128(), entry(1, "/moved"))]);
+    assert!(moved.warnings.pop().unwrap().contains("was \"/a\", and by its `uuid` \"/moved\" counts as"));
+    assert_eq!(moved, first);
     assert_eq!(runs.serve(&[entry(1, "/moved")]), first);
     let replaced = runs.serve(&[with_uuid(9, entry(1, "/b"))]);
     assert_eq!(replaced.namespaces[0].uuid.as_u128(), 9);

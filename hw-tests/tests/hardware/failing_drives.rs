@@ -3,10 +3,10 @@
 use std::fs;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use shunt_hw_tests::lab::Lab;
-use shunt_hw_tests::lab::config::{Backend, SUBSYSTEM, Transport};
+use shunt_hw_tests::lab::config::{Backend, SUBSYSTEM, Transport, nqn};
 use shunt_hw_tests::lab::disk::Disk;
 use shunt_hw_tests::lab::drive::Drive;
 use shunt_hw_tests::lab::host::{Controller, Host};
@@ -105,6 +105,13 @@ fn a_drive_that_is_missing_at_the_start_can_be_replaced(lab: &mut Lab) -> Result
     lab.shunt.command(&format!("drive replace {} {}", old.pci, new.pci))?;
     let disk = controller.disk(2)?;
     ensure!(seen["uuid"] != disk.attribute("uuid")? && controller.namespaces()? == [2]);
+    // Only a start waits for a drive.
+    let (nqn, uuid) = (nqn(SUBSYSTEM), seen["uuid"].as_str().context("no uuid")?);
+    let again = format!("namespace add {nqn} --nsid 1 --uuid {uuid} --backend nvme --pci {}", old.pci);
+    for words in [format!("{again} --dry-run"), again] {
+        let refusal = lab.shunt.command(&words).err().with_context(|| format!("`{words}` succeeded"))?;
+        ensure!(format!("{refusal:#}").contains("no PCI device"), "{refusal:#}");
+    }
     write_and_check(&disk, 1 << 16).map(drop)
 }
 
